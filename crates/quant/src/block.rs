@@ -1,0 +1,167 @@
+//! One quantized block with its fields unpacked: the meeting point of file bytes, floats and the
+//! kernels' layout.
+
+use half::f16;
+
+use crate::Format::{self, *};
+
+pub(crate) struct Block {
+    /// One unsigned code per value. Formats without a minimum are centred on half their range.
+    pub(crate) codes: [u8; 256],
+    pub(crate) scale: f16,
+    /// Q4_1 and Q5_1 add this. Q4_K and Q5_K subtract it, times the group's minimum.
+    pub(crate) min: f16,
+    /// Q4_K and Q5_K: eight scales, then eight minimums. Q6_K: sixteen signed scales.
+    pub(crate) groups: [u8; 16],
+}
+
+impl Format {
+    /// Bits in a code.
+    pub(crate) const fn bits(self) -> u32 {
+        match self {
+            Q4_0 | Q4_1 | Q4_K => 4,
+            Q5_0 | Q5_1 | Q5_K => 5,
+            Q6_K => 6,
+            Q8_0 => 8,
+            F16 | BF16 => 16,
+            F32 => 32,
+        }
+    }
+}
+
+impl Block {
+    pub(crate) const EMPTY: Block =
+        Block { codes: [0; 256], scale: f16::ZERO, min: f16::ZERO, groups: [0; 16] };
+
+    pub(crate) fn decode(&self, format: Format, values: &mut [f32]) {
+        let (scale, min) = (self.scale.to_f32(), self.min.to_f32());
+        let centre = (1 << (format.bits() - 1)) as f32;
+        for (i, (value, &code)) in values.iter_mut().zip(&self.codes).enumerate() {
+            let code = f32::from(code);
+            *value = match format {
+                Q4_1 | Q5_1 => scale * code + min,
+                Q4_K | Q5_K => {
+                    scale * f32::from(self.groups[i / 32]) * code - min * f32::from(self.groups[8 + i / 32])
+                }
+                Q6_K => scale * f32::from(self.groups[i / 16] as i8) * (code - centre),
+                _ => scale * (code - centre),
+            };
+        }
+    }
+
+    pub(crate) fn read(&mut self, format: Format, bytes: &[u8]) {
+        self.transfer(format, &mut Reader(bytes));
+    }
+
+    pub(crate) fn write(&mut self, format: Format, bytes: &mut [u8]) {
+        bytes.fill(0);
+        self.transfer(format, &mut Writer(bytes));
+    }
+
+    /// Each format's byte layout, stated once for both directions.
+    #[inline(always)]
+    fn transfer(&mut self, format: Format, io: &mut impl Transfer) {
+        let Block { codes, scale, min, groups } = self;
+        match format {
+            F32 | F16 | BF16 => unreachable!("{format} has no blocks"),
+            Q8_0 => {
+                io.half(scale, 0);
+                io.signed(&mut codes[..32], 2);
+            }
+            Q4_0 | Q4_1 | Q5_0 | Q5_1 => {
+                io.half(scale, 0);
+                let mut header = 2;
+                if matches!(format, Q4_1 | Q5_1) {
+                    io.half(min, 2);
+                    header = 4;
+                }
+                let nibbles = format.block_bytes() - 16;
+                io.bits(&mut codes[..16], 0..4, nibbles, 0);
+                io.bits(&mut codes[16..32], 0..4, nibbles, 4);
+                if format.bits() == 5 {
+                    for i in 0..32 {
+                        io.bits(&mut codes[i..=i], 4..5, header + i / 8, i % 8);
+                    }
+                }
+            }
+            Q4_K | Q5_K => {
+                io.half(scale, 0);
+                io.half(min, 2);
+                // The first four of each are whole. The others fill the bits left over.
+                for (side, groups) in groups.chunks_mut(8).enumerate() {
+                    io.bits(&mut groups[..4], 0..6, 4 + 4 * side, 0);
+                    io.bits(&mut groups[4..], 0..4, 12, 4 * side);
+                    io.bits(&mut groups[4..], 4..6, 4 + 4 * side, 6);
+                }
+                let nibbles = format.block_bytes() - 128;
+                for (group, codes) in codes.as_chunks_mut::<32>().0.iter_mut().enumerate() {
+                    io.bits(codes, 0..4, nibbles + group / 2 * 32, group % 2 * 4);
+                    if format == Q5_K {
+                        io.bits(codes, 4..5, 16, group);
+                    }
+                }
+            }
+            Q6_K => {
+                for (i, codes) in codes.as_chunks_mut::<32>().0.iter_mut().enumerate() {
+                    let (half, quarter) = (i / 4, i % 4);
+                    io.bits(codes, 0..4, half * 64 + quarter % 2 * 32, quarter / 2 * 4);
+                    io.bits(codes, 4..6, 128 + half * 32, quarter * 2);
+                }
+                io.bits(groups, 0..8, 192, 0);
+                io.half(scale, 208);
+            }
+        }
+    }
+}
+
+/// Moves fields to or from the bytes that start at offset `at`.
+trait Transfer {
+    fn half(&mut self, field: &mut f16, at: usize);
+    /// Signed bytes, whose codes are 128 higher.
+    fn signed(&mut self, codes: &mut [u8], at: usize);
+    /// Bits `bits` of each field, which lie `shift` bits up in consecutive bytes. A field's lowest
+    /// bits must go first.
+    fn bits(&mut self, fields: &mut [u8], bits: std::ops::Range<u32>, at: usize, shift: usize);
+}
+
+struct Reader<'a>(&'a [u8]);
+struct Writer<'a>(&'a mut [u8]);
+
+impl Transfer for Reader<'_> {
+    #[inline(always)]
+    fn half(&mut self, field: &mut f16, at: usize) {
+        *field = f16::from_le_bytes([self.0[at], self.0[at + 1]]);
+    }
+    #[inline(always)]
+    fn signed(&mut self, codes: &mut [u8], at: usize) {
+        let bytes = &self.0[at..][..codes.len()];
+        codes.iter_mut().zip(bytes).for_each(|(code, byte)| *code = byte ^ 0x80);
+    }
+    #[inline(always)]
+    fn bits(&mut self, fields: &mut [u8], bits: std::ops::Range<u32>, at: usize, shift: usize) {
+        let bytes = &self.0[at..][..fields.len()];
+        for (field, byte) in fields.iter_mut().zip(bytes) {
+            let lower = if bits.start == 0 { 0 } else { *field };
+            *field = lower | (byte >> shift & 0xff >> (8 - bits.len())) << bits.start;
+        }
+    }
+}
+
+impl Transfer for Writer<'_> {
+    #[inline(always)]
+    fn half(&mut self, field: &mut f16, at: usize) {
+        self.0[at..at + 2].copy_from_slice(&field.to_le_bytes());
+    }
+    #[inline(always)]
+    fn signed(&mut self, codes: &mut [u8], at: usize) {
+        let bytes = &mut self.0[at..][..codes.len()];
+        bytes.iter_mut().zip(codes).for_each(|(byte, code)| *byte = *code ^ 0x80);
+    }
+    #[inline(always)]
+    fn bits(&mut self, fields: &mut [u8], bits: std::ops::Range<u32>, at: usize, shift: usize) {
+        let bytes = &mut self.0[at..][..fields.len()];
+        for (byte, field) in bytes.iter_mut().zip(fields) {
+            *byte |= (*field >> bits.start & 0xff >> (8 - bits.len())) << shift;
+        }
+    }
+}

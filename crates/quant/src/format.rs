@@ -1,0 +1,160 @@
+//! The weight formats, and conversion between their bytes and floats.
+
+use std::{fmt, str::FromStr};
+
+use half::{bf16, f16, slice::HalfFloatSliceExt};
+
+use crate::block::Block;
+
+/// How a row of weights is stored. The names and bytes are GGUF's.
+#[allow(non_camel_case_types)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Format {
+    /// Single precision.
+    F32,
+    /// Half precision.
+    F16,
+    /// bfloat16.
+    BF16,
+    /// 8 bits, with a scale per 32.
+    Q8_0,
+    /// 4 bits, with a scale per 32.
+    Q4_0,
+    /// 4 bits, with a scale and a minimum per 32.
+    Q4_1,
+    /// 5 bits, with a scale per 32.
+    Q5_0,
+    /// 5 bits, with a scale and a minimum per 32.
+    Q5_1,
+    /// 4 bits in blocks of 256, with a 6-bit scale and minimum per 32.
+    Q4_K,
+    /// 5 bits in blocks of 256, with a 6-bit scale and minimum per 32.
+    Q5_K,
+    /// 6 bits in blocks of 256, with an 8-bit scale per 16.
+    Q6_K,
+}
+
+use Format::*;
+
+impl Format {
+    /// Every format.
+    pub const ALL: &[Format] = &[F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K];
+
+    /// Name, values per block and bytes per block.
+    const fn facts(self) -> (&'static str, usize, usize) {
+        match self {
+            F32 => ("F32", 1, 4),
+            F16 => ("F16", 1, 2),
+            BF16 => ("BF16", 1, 2),
+            Q8_0 => ("Q8_0", 32, 34),
+            Q4_0 => ("Q4_0", 32, 18),
+            Q4_1 => ("Q4_1", 32, 20),
+            Q5_0 => ("Q5_0", 32, 22),
+            Q5_1 => ("Q5_1", 32, 24),
+            Q4_K => ("Q4_K", 256, 144),
+            Q5_K => ("Q5_K", 256, 176),
+            Q6_K => ("Q6_K", 256, 210),
+        }
+    }
+
+    /// The name in upper case, such as `Q4_K`.
+    pub const fn name(self) -> &'static str {
+        self.facts().0
+    }
+
+    /// Values in a block. A row is a whole number of blocks.
+    pub const fn block_len(self) -> usize {
+        self.facts().1
+    }
+
+    /// Bytes in a block.
+    pub const fn block_bytes(self) -> usize {
+        self.facts().2
+    }
+
+    /// Whether values are stored one by one, unquantized.
+    pub const fn is_float(self) -> bool {
+        self.block_len() == 1
+    }
+
+    /// The bytes that `values` values take. Panics unless they make whole blocks.
+    pub fn bytes_for(self, values: usize) -> usize {
+        assert!(values.is_multiple_of(self.block_len()), "{values} values are not whole {self} blocks");
+        values / self.block_len() * self.block_bytes()
+    }
+
+    /// Decodes `bytes` into `values`. Panics unless their lengths correspond.
+    pub fn decode(self, bytes: &[u8], values: &mut [f32]) {
+        assert_eq!(bytes.len(), self.bytes_for(values.len()), "{self} bytes");
+        match self {
+            F32 => fill(values, bytes.as_chunks().0, f32::from_le_bytes),
+            BF16 => fill(values, bytes.as_chunks().0, |two| {
+                f32::from_bits(u32::from(u16::from_le_bytes(two)) << 16)
+            }),
+            F16 => {
+                // Through an aligned copy, for `half`'s vectorised conversion.
+                let mut halves = [f16::ZERO; 64];
+                for (values, bytes) in values.chunks_mut(64).zip(bytes.chunks(128)) {
+                    fill(&mut halves, bytes.as_chunks().0, f16::from_le_bytes);
+                    halves[..values.len()].convert_to_f32_slice(values);
+                }
+            }
+            _ => {
+                let mut block = Block::EMPTY;
+                for (values, bytes) in values.chunks_mut(self.block_len()).zip(bytes.chunks(self.block_bytes())) {
+                    block.read(self, bytes);
+                    block.decode(self, values);
+                }
+            }
+        }
+    }
+
+    /// Rounds `values` into `bytes`. Panics unless their lengths correspond.
+    pub fn encode(self, values: &[f32], bytes: &mut [u8]) {
+        assert_eq!(bytes.len(), self.bytes_for(values.len()), "{self} bytes");
+        match self {
+            F32 => fill(bytes.as_chunks_mut().0, values, f32::to_le_bytes),
+            F16 => fill(bytes.as_chunks_mut().0, values, |v| f16::from_f32(v).to_le_bytes()),
+            BF16 => fill(bytes.as_chunks_mut().0, values, |v| bf16::from_f32(v).to_le_bytes()),
+            _ => {
+                let mut block = Block::EMPTY;
+                for (values, bytes) in values.chunks(self.block_len()).zip(bytes.chunks_mut(self.block_bytes())) {
+                    block.quantize(self, values);
+                    block.write(self, bytes);
+                }
+            }
+        }
+    }
+}
+
+fn fill<T, U: Copy>(to: &mut [T], from: &[U], convert: impl Fn(U) -> T) {
+    for (to, &from) in to.iter_mut().zip(from) {
+        *to = convert(from);
+    }
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// A name that is not one of [`Format::ALL`].
+#[derive(Debug, thiserror::Error)]
+#[error("`{0}` is not a supported weight format; those are {list}", list = all_names())]
+pub struct UnknownFormat(String);
+
+fn all_names() -> String {
+    Format::ALL.iter().map(|format| format.name()).collect::<Vec<_>>().join(", ")
+}
+
+impl FromStr for Format {
+    type Err = UnknownFormat;
+
+    /// Parses a name in either case.
+    fn from_str(name: &str) -> Result<Self, UnknownFormat> {
+        let found = Format::ALL.iter().find(|format| format.name().eq_ignore_ascii_case(name));
+        found.copied().ok_or_else(|| UnknownFormat(name.to_owned()))
+    }
+}

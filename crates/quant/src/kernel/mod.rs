@@ -1,0 +1,67 @@
+//! One kernel per family of formats. A kernel owns its panel layout and its form of the input.
+//!
+//! A lane is an output, and inputs are added in order, so there is no horizontal sum and nothing
+//! about the batch can change a row's bits.
+
+pub(crate) mod activation;
+pub(crate) mod float;
+pub(crate) mod integer;
+pub(crate) mod scales;
+
+use blockdraft_parallel::{LANES, Simd};
+
+use crate::Format;
+use activation::Activation;
+
+/// How far ahead of its reads a kernel prefetches weights.
+const PREFETCH_BYTES: usize = 3072;
+
+/// The rows to be multiplied.
+#[derive(Clone, Copy)]
+pub(crate) struct Input<'a> {
+    /// `[rows][cols]`.
+    pub(crate) floats: &'a [f32],
+    /// `[cols / 32][rows]`, from the kernel's `quantize`; unused by float formats.
+    pub(crate) quantized: &'a [Activation],
+}
+
+pub(crate) trait Kernel {
+    /// Writes one row of file bytes into `lane` of a zeroed panel.
+    fn pack(format: Format, row: &[u8], lane: usize, panel: &mut [u8]);
+    /// Decodes the row in `lane`.
+    fn decode<S: Simd>(s: S, panel: &[u8], lane: usize, values: &mut [f32]);
+    /// Rounds 32 inputs to the form that `multiply` reads.
+    fn quantize<S: Simd>(s: S, values: &[f32; 32]) -> Activation;
+    /// Adds the panel's 16 outputs for each input row to `sums`.
+    fn multiply<S: Simd>(s: S, panel: &[u8], input: Input<'_>, sums: &mut [[f32; LANES]]);
+}
+
+/// Evaluates `body` with `K` naming the kernel of a format.
+macro_rules! with_kernel {
+    ($format:expr, |$K:ident| $body:expr) => {{
+        use $crate::kernel::float::{Bfloat, Half, Single};
+        use $crate::kernel::integer::Integer;
+        use $crate::kernel::scales::{Affine, AffineGroups, Centred, CentredGroups};
+        with_kernel!(@match $format, $K, $body,
+            F32 => Single,
+            F16 => Half,
+            BF16 => Bfloat,
+            Q8_0 => Integer<Centred, 8>,
+            Q4_0 => Integer<Centred, 4>,
+            Q5_0 => Integer<Centred, 5>,
+            Q4_1 => Integer<Affine, 4>,
+            Q5_1 => Integer<Affine, 5>,
+            Q4_K => Integer<AffineGroups, 4>,
+            Q5_K => Integer<AffineGroups, 5>,
+            Q6_K => Integer<CentredGroups, 6>)
+    }};
+    (@match $format:expr, $K:ident, $body:expr, $($name:ident => $kernel:ty),+) => {
+        match $format {
+            $($crate::Format::$name => {
+                type $K = $kernel;
+                $body
+            })+
+        }
+    };
+}
+pub(crate) use with_kernel;

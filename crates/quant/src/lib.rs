@@ -1,0 +1,24 @@
+//! GGUF's weight formats, and matmul over them for 1 to 32 rows and beyond.
+//!
+//! [`Format`] encodes and decodes blocks as they lie in a file. [`Packed`] holds a matrix in the
+//! kernels' layout, at the same size. [`Matmul`] reads and unpacks each weight once per call, and
+//! gives a row the same bits whatever the other rows and the number of threads.
+//!
+//! ```
+#![doc = include_str!("../examples/matmul.rs")]
+//! ```
+
+mod arena;
+mod block;
+mod format;
+mod kernel;
+mod matmul;
+mod packed;
+mod quantize;
+mod source;
+
+pub use arena::Arena;
+pub use format::{Format, UnknownFormat};
+pub use matmul::Matmul;
+pub use packed::Packed;
+pub use source::{Encoded, MatrixSource};

@@ -1,0 +1,62 @@
+//! A matrix in the kernels' layout.
+
+use blockdraft_parallel::{Isa, LANES, ThreadPool, vectorize};
+
+use crate::arena::{Arena, Region};
+use crate::kernel::{Kernel, with_kernel};
+use crate::{Format, MatrixSource};
+
+/// A matrix cut into *panels* of 16 rows, interleaved so that each SIMD lane is one output. It
+/// holds the same values in the same number of bytes as its source, plus padding to a whole panel.
+pub struct Packed {
+    format: Format,
+    rows: usize,
+    cols: usize,
+    panel_bytes: usize,
+    bytes: Region,
+}
+
+impl Packed {
+    /// Repacks `source` into memory from `arena`. Fails if the system has none to give.
+    pub fn new(source: &dyn MatrixSource, arena: &mut Arena, pool: &ThreadPool) -> std::io::Result<Self> {
+        let (format, (rows, cols)) = (source.format(), source.shape());
+        assert!(rows > 0 && cols > 0, "a matrix cannot be empty");
+        let row_bytes = format.bytes_for(cols);
+        let panel_bytes = LANES * row_bytes;
+        let mut bytes = arena.allocate(rows.div_ceil(LANES) * panel_bytes)?;
+        pool.for_each_chunk(&mut bytes, panel_bytes, |index, panel| {
+            let panel_rows = index * LANES..rows.min((index + 1) * LANES);
+            let mut encoded = vec![0; panel_rows.len() * row_bytes];
+            source.read(panel_rows, &mut encoded);
+            for (lane, row) in encoded.chunks(row_bytes).enumerate() {
+                with_kernel!(format, |K| K::pack(format, row, lane, panel));
+            }
+        });
+        Ok(Packed { format, rows, cols, panel_bytes, bytes })
+    }
+
+    /// The format of the weights.
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// The number of rows (outputs) and of columns (inputs).
+    pub fn shape(&self) -> (usize, usize) {
+        (self.rows, self.cols)
+    }
+
+    /// Decodes one row into `values`, so that a tied embedding needs no second copy.
+    pub fn decode_row(&self, isa: Isa, row: usize, values: &mut [f32]) {
+        assert!(row < self.rows && values.len() == self.cols, "row {row} of {:?}", self.shape());
+        let (panel, lane) = (self.panel(row / LANES), row % LANES);
+        with_kernel!(self.format, |K| vectorize!(isa, |s| K::decode(s, panel, lane, values)));
+    }
+
+    pub(crate) fn panels(&self) -> usize {
+        self.rows.div_ceil(LANES)
+    }
+
+    pub(crate) fn panel(&self, index: usize) -> &[u8] {
+        &self.bytes[index * self.panel_bytes..][..self.panel_bytes]
+    }
+}
