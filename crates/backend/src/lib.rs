@@ -1,1 +1,26 @@
-//! x
+//! The seam between models and devices.
+//!
+//! A model is written once, in the coarse operations of [`Backend`]. [`Reference`] implements them
+//! in plain scalar code, as the definition that other backends are tested against.
+//!
+//! ```
+#![doc = include_str!("../examples/reference.rs")]
+//! ```
+
+mod backend;
+mod error;
+#[doc(hidden)]
+pub mod host;
+mod layout;
+mod paged;
+mod profile;
+mod reference;
+mod shapes;
+
+pub use backend::Backend;
+pub use error::{BackendError, Result};
+pub use layout::{Layout, Segment};
+pub use paged::Paged;
+pub use profile::Profile;
+pub use reference::Reference;
+pub use shapes::{Convolution, KvFormat, KvShape, Mask, Norm, Selector};

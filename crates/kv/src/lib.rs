@@ -1,1 +1,113 @@
-//! x
+//! The bookkeeping of a paged KV cache. Backends hold the keys and values; this crate says where.
+//!
+//! A *slot* holds one position, and a page is [`PAGE_LEN`] slots. The nodes of a draft tree are
+//! written to the slots just past a sequence's end, in node order. Committing a path moves its few
+//! nodes down to close the gaps, and never touches the context.
+//!
+//! ```
+#![doc = include_str!("../examples/commit.rs")]
+//! ```
+
+/// Slots in a page.
+pub const PAGE_LEN: usize = 32;
+
+/// Hands out page numbers, reusing freed ones before new ones.
+#[derive(Debug, Default)]
+pub struct PagePool {
+    free: Vec<u32>,
+    created: u32,
+}
+
+impl PagePool {
+    /// A pool that has made no pages yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The number of pages that storage must hold: every page number is below it.
+    pub fn pages(&self) -> usize {
+        self.created as usize
+    }
+
+    /// The number of pages that tables hold now.
+    pub fn pages_in_use(&self) -> usize {
+        self.pages() - self.free.len()
+    }
+
+    fn take(&mut self) -> u32 {
+        self.free.pop().unwrap_or_else(|| {
+            self.created += 1;
+            self.created - 1
+        })
+    }
+}
+
+/// A copy from one slot to another. Slot `s` is entry `s % PAGE_LEN` of page `s / PAGE_LEN`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Move {
+    /// The slot to read.
+    pub from: usize,
+    /// The slot to write.
+    pub to: usize,
+}
+
+/// One sequence's pages, in order. Use it with one pool, and truncate it to 0 to give them back.
+#[derive(Debug, Default)]
+pub struct BlockTable {
+    pages: Vec<u32>,
+    len: usize,
+}
+
+impl BlockTable {
+    /// An empty sequence.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The number of committed positions.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether nothing is committed.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The page numbers, reserved ones included.
+    pub fn pages(&self) -> &[u32] {
+        &self.pages
+    }
+
+    /// The slot of a committed position, or of tree node `index - self.len()`.
+    pub fn slot(&self, index: usize) -> usize {
+        self.pages[index / PAGE_LEN] as usize * PAGE_LEN + index % PAGE_LEN
+    }
+
+    /// Makes room for a tree of `nodes` nodes.
+    pub fn reserve(&mut self, pool: &mut PagePool, nodes: usize) {
+        while self.pages.len() * PAGE_LEN < self.len + nodes {
+            self.pages.push(pool.take());
+        }
+    }
+
+    /// Appends the nodes of `path`, whose indices must rise, and drops the rest of the tree.
+    /// Returns the copies that storage must make, in order. A chain needs none.
+    #[must_use = "the cache is wrong until the moves are made"]
+    pub fn commit(&mut self, path: &[usize]) -> Vec<Move> {
+        assert!(path.is_sorted_by(|a, b| a < b), "a path's nodes must rise: {path:?}");
+        let slots = path.iter().enumerate().map(|(depth, node)| Move {
+            from: self.slot(self.len + node),
+            to: self.slot(self.len + depth),
+        });
+        let moves = slots.filter(|slots| slots.from != slots.to).collect();
+        self.len += path.len();
+        moves
+    }
+
+    /// Keeps at most the first `len` positions, and frees the pages past them.
+    pub fn truncate(&mut self, pool: &mut PagePool, len: usize) {
+        self.len = self.len.min(len);
+        pool.free.extend(self.pages.drain(self.len.div_ceil(PAGE_LEN)..).rev());
+    }
+}

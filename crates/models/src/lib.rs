@@ -1,1 +1,17 @@
-//! x
+//! Target architectures, each written once for every [`Backend`](blockdraft_backend::Backend) and
+//! weight format. One [`Model::forward`] serves prefill, decoding and verification.
+//!
+//! ```
+#![doc = include_str!("../examples/greedy.rs")]
+//! ```
+
+mod config;
+mod error;
+mod llama;
+mod model;
+#[doc(hidden)]
+pub mod parts;
+
+pub use config::{LoadOptions, ModelConfig, Quantization, fingerprint};
+pub use error::ModelError;
+pub use model::{Input, Logits, Model, Target};

@@ -1,3 +1,5 @@
+//! Sums squares on every core, with the best instruction set that this CPU has.
+
 use blockdraft_parallel::{Floats, Isa, LANES, Simd, ThreadPool, vectorize};
 
 // Kernels must inline, or they are compiled without the instruction set's features.

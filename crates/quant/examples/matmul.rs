@@ -1,3 +1,5 @@
+//! Quantizes a matrix and multiplies two rows by it.
+
 use blockdraft_parallel::{Isa, ThreadPool};
 use blockdraft_quant::{Arena, Encoded, Format, Matmul, Packed};
 

@@ -41,7 +41,8 @@ impl Block {
             *value = match format {
                 Q4_1 | Q5_1 => scale * code + min,
                 Q4_K | Q5_K => {
-                    scale * f32::from(self.groups[i / 32]) * code - min * f32::from(self.groups[8 + i / 32])
+                    scale * f32::from(self.groups[i / 32]) * code
+                        - min * f32::from(self.groups[8 + i / 32])
                 }
                 Q6_K => scale * f32::from(self.groups[i / 16] as i8) * (code - centre),
                 _ => scale * (code - centre),

@@ -80,7 +80,10 @@ impl Format {
 
     /// The bytes that `values` values take. Panics unless they make whole blocks.
     pub fn bytes_for(self, values: usize) -> usize {
-        assert!(values.is_multiple_of(self.block_len()), "{values} values are not whole {self} blocks");
+        assert!(
+            values.is_multiple_of(self.block_len()),
+            "{values} values are not whole {self} blocks"
+        );
         values / self.block_len() * self.block_bytes()
     }
 
@@ -102,7 +105,9 @@ impl Format {
             }
             _ => {
                 let mut block = Block::EMPTY;
-                for (values, bytes) in values.chunks_mut(self.block_len()).zip(bytes.chunks(self.block_bytes())) {
+                for (values, bytes) in
+                    values.chunks_mut(self.block_len()).zip(bytes.chunks(self.block_bytes()))
+                {
                     block.read(self, bytes);
                     block.decode(self, values);
                 }
@@ -119,7 +124,9 @@ impl Format {
             BF16 => fill(bytes.as_chunks_mut().0, values, |v| bf16::from_f32(v).to_le_bytes()),
             _ => {
                 let mut block = Block::EMPTY;
-                for (values, bytes) in values.chunks(self.block_len()).zip(bytes.chunks_mut(self.block_bytes())) {
+                for (values, bytes) in
+                    values.chunks(self.block_len()).zip(bytes.chunks_mut(self.block_bytes()))
+                {
                     block.quantize(self, values);
                     block.write(self, bytes);
                 }

@@ -38,7 +38,12 @@ impl Matmul {
 
     /// Sets each output to its matrix times `x`. Neighbours of one format share the rounding of
     /// `x` and one fork of the pool.
-    pub fn multiply(&mut self, pool: &ThreadPool, x: &[f32], outputs: &mut [(&Packed, &mut [f32])]) {
+    pub fn multiply(
+        &mut self,
+        pool: &ThreadPool,
+        x: &[f32],
+        outputs: &mut [(&Packed, &mut [f32])],
+    ) {
         for outputs in outputs.chunk_by_mut(|a, b| a.0.format() == b.0.format()) {
             let isa = self.isa;
             let input = prepare(isa, pool, outputs[0].0, x, &mut self.quantized[0]);
@@ -72,13 +77,23 @@ impl Matmul {
     }
 
     /// Sets `y` to `silu(gate x) * (up x)`.
-    pub fn multiply_gated(&mut self, pool: &ThreadPool, x: &[f32], gate: &Packed, up: &Packed, y: &mut [f32]) {
+    pub fn multiply_gated(
+        &mut self,
+        pool: &ThreadPool,
+        x: &[f32],
+        gate: &Packed,
+        up: &Packed,
+        y: &mut [f32],
+    ) {
         assert_eq!(gate.shape(), up.shape(), "gate and up");
         let (isa, out) = (self.isa, Output::new(gate, x, y));
         let [for_gate, for_up] = &mut self.quantized;
         let gate_input = prepare(isa, pool, gate, x, for_gate);
-        let up_input =
-            if up.format() == gate.format() { gate_input } else { prepare(isa, pool, up, x, for_up) };
+        let up_input = if up.format() == gate.format() {
+            gate_input
+        } else {
+            prepare(isa, pool, up, x, for_up)
+        };
         pool.run(gate.panels(), |panel| {
             with_sums(2 * out.rows, |sums| {
                 let (gates, ups) = sums.split_at_mut(out.rows);
@@ -113,7 +128,9 @@ fn prepare<'a>(
         with_kernel!(matrix.format(), |K| vectorize!(isa, |s| {
             let span_here = out.len() / rows;
             for row in 0..rows {
-                for (group, values) in values[row * groups + task * span..][..span_here].iter().enumerate() {
+                for (group, values) in
+                    values[row * groups + task * span..][..span_here].iter().enumerate()
+                {
                     out[group * rows + row] = K::quantize(s, values);
                 }
             }
@@ -130,7 +147,13 @@ fn with_sums(len: usize, task: impl FnOnce(&mut [[f32; LANES]])) {
     });
 }
 
-fn multiply_panel(isa: Isa, matrix: &Packed, panel: usize, input: Input<'_>, sums: &mut [[f32; LANES]]) {
+fn multiply_panel(
+    isa: Isa,
+    matrix: &Packed,
+    panel: usize,
+    input: Input<'_>,
+    sums: &mut [[f32; LANES]],
+) {
     let panel = matrix.panel(panel);
     if !sums.is_empty() {
         with_kernel!(matrix.format(), |K| vectorize!(isa, |s| K::multiply(s, panel, input, sums)));
@@ -179,7 +202,10 @@ impl<'a> Output<'a> {
             match y.as_mut_array() {
                 Some(y) if add => *y = (s.load(y) + s.load(sum)).to_array(),
                 Some(y) => *y = *sum,
-                None => y.iter_mut().zip(sum).for_each(|(y, sum)| *y = if add { *y + sum } else { *sum }),
+                None => y
+                    .iter_mut()
+                    .zip(sum)
+                    .for_each(|(y, sum)| *y = if add { *y + sum } else { *sum }),
             }
         });
     }

@@ -18,7 +18,11 @@ pub struct Packed {
 
 impl Packed {
     /// Repacks `source` into memory from `arena`. Fails if the system has none to give.
-    pub fn new(source: &dyn MatrixSource, arena: &mut Arena, pool: &ThreadPool) -> std::io::Result<Self> {
+    pub fn new(
+        source: &dyn MatrixSource,
+        arena: &mut Arena,
+        pool: &ThreadPool,
+    ) -> std::io::Result<Self> {
         let (format, (rows, cols)) = (source.format(), source.shape());
         assert!(rows > 0 && cols > 0, "a matrix cannot be empty");
         let row_bytes = format.bytes_for(cols);

@@ -57,7 +57,8 @@ impl Block {
     fn quantize_centred_groups(&mut self, values: &[f32], top: f32) {
         let scales: [f32; 16] = std::array::from_fn(|i| {
             let group = &values[i * 16..][..16];
-            let grids = STRETCHES.map(|by| Grid::centred(extreme(group) / -(centre(top) + by), top));
+            let grids =
+                STRETCHES.map(|by| Grid::centred(extreme(group) / -(centre(top) + by), top));
             least_error(group, grids).scale
         });
         self.scale = f16::from_f32(extreme(&scales) / -128.0);
@@ -65,7 +66,8 @@ impl Block {
         for (i, wanted) in scales.iter().enumerate() {
             let steps = (wanted * inverse(scale)).round().clamp(-128.0, 127.0);
             self.groups[i] = steps as i8 as u8;
-            Grid::centred(scale * steps, top).round(&values[i * 16..][..16], &mut self.codes[i * 16..]);
+            Grid::centred(scale * steps, top)
+                .round(&values[i * 16..][..16], &mut self.codes[i * 16..]);
         }
     }
 }
@@ -111,7 +113,11 @@ impl Grid {
         }
         let scale = (n * cross - codes * total) / (n * squares - codes * codes);
         let low = (total - scale * codes) / n;
-        if scale.is_normal() && scale > 0.0 && low <= 0.0 { Grid { scale, low, ..self } } else { self }
+        if scale.is_normal() && scale > 0.0 && low <= 0.0 {
+            Grid { scale, low, ..self }
+        } else {
+            self
+        }
     }
 }
 
@@ -138,7 +144,9 @@ fn inverse(scale: f32) -> f32 {
 
 /// The first value of the largest magnitude, with its sign; NaN if any is.
 fn extreme(values: &[f32]) -> f32 {
-    values.iter().fold(0.0, |best: f32, &v| if v.abs() > best.abs() || v.is_nan() { v } else { best })
+    values
+        .iter()
+        .fold(0.0, |best: f32, &v| if v.abs() > best.abs() || v.is_nan() { v } else { best })
 }
 
 /// The least and the greatest value; the greatest is NaN if any is.

@@ -26,7 +26,10 @@ pub struct Encoded {
 impl Encoded {
     /// Panics unless `bytes` holds whole rows of `cols` values.
     pub fn new(format: Format, bytes: Vec<u8>, cols: usize) -> Self {
-        assert!(cols > 0 && bytes.len().is_multiple_of(format.bytes_for(cols)), "whole rows of {cols}");
+        assert!(
+            cols > 0 && bytes.len().is_multiple_of(format.bytes_for(cols)),
+            "whole rows of {cols}"
+        );
         Encoded { format, cols, bytes }
     }
 

@@ -1,1 +1,30 @@
-//! x
+//! Text in and out of a model: its tokenizer, its chat template, and a stream of whole UTF-8 that
+//! ends at a stop string. Both GGUF and safetensors checkpoints supply them.
+//!
+//! ```
+#![doc = include_str!("../examples/round_trip.rs")]
+//! ```
+
+mod stream;
+mod template;
+mod tojson;
+mod tokenizer;
+
+pub use stream::TextStream;
+pub use template::{ChatTemplate, Message};
+pub use tokenizer::Tokenizer;
+
+/// A tokenizer or chat template could not be loaded or used.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages describe the variants")]
+pub enum TextError {
+    #[error(transparent)]
+    Format(#[from] blockdraft_formats::FormatError),
+    #[error("{model} has no tokenizer: {missing} is missing")]
+    NoTokenizer { model: String, missing: &'static str },
+    #[error("cannot use the tokenizer in {file}: {cause}")]
+    Tokenizer { file: String, cause: String },
+    #[error("the chat template in {file} failed: {cause}")]
+    Template { file: String, cause: String },
+}

@@ -169,8 +169,10 @@ impl Ints for I32 {
         cast(proven!({
             // Packing works within 128-bit halves, which leaves groups of four out of order.
             let words = _mm256_packs_epi32(self.0[0], self.0[1]);
-            let bytes =
-                _mm_packs_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256::<1>(words));
+            let bytes = _mm_packs_epi16(
+                _mm256_castsi256_si128(words),
+                _mm256_extracti128_si256::<1>(words),
+            );
             _mm_shuffle_epi32::<0b11_01_10_00>(bytes)
         }))
     }

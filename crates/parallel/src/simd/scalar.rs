@@ -151,7 +151,9 @@ impl Ints for I32 {
     fn dot_bytes<const N: usize>(mut self, unsigned: [I32; N], signed: [I32; N]) -> I32 {
         for (unsigned, signed) in unsigned.iter().zip(&signed) {
             for (lane, sum) in self.0.iter_mut().enumerate() {
-                for (u, i) in unsigned.0[lane].to_le_bytes().into_iter().zip(signed.0[lane].to_le_bytes()) {
+                for (u, i) in
+                    unsigned.0[lane].to_le_bytes().into_iter().zip(signed.0[lane].to_le_bytes())
+                {
                     *sum = sum.wrapping_add(i32::from(u) * i32::from(i as i8));
                 }
             }

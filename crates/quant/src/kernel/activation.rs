@@ -37,7 +37,9 @@ impl Activation {
         let centre = -(1i32 << (bits - 1));
         let offsets = match rule {
             Rule::Centred => [centre.wrapping_mul((first + second).sum()), 0],
-            Rule::CentredHalves => [centre.wrapping_mul(first.sum()), centre.wrapping_mul(second.sum())],
+            Rule::CentredHalves => {
+                [centre.wrapping_mul(first.sum()), centre.wrapping_mul(second.sum())]
+            }
             Rule::Affine => [(scale * (first + second).sum() as f32).to_bits() as i32, 0],
         };
         Activation { quads: bytemuck::cast([first.to_i8(), second.to_i8()]), scale, offsets }

@@ -62,7 +62,8 @@ impl<Sc: Scales, const BITS: usize> Integer<Sc, BITS> {
                 *codes = s.load_bytes(&slice[quad]);
                 continue;
             }
-            *codes = s.load_bytes(&slice[quad / 2]) >> (quad as u32 % 2 * 4) & s.splat_int(0x0f0f_0f0f);
+            *codes =
+                s.load_bytes(&slice[quad / 2]) >> (quad as u32 % 2 * 4) & s.splat_int(0x0f0f_0f0f);
             if Self::HIGH_BITS > 0 {
                 let (vector, shift) = Self::high_place(quad);
                 let high = s.load_bytes(&slice[vector]);
@@ -75,7 +76,13 @@ impl<Sc: Scales, const BITS: usize> Integer<Sc, BITS> {
 
     /// Adds one slice's products with one row to `sum`.
     #[inline(always)]
-    fn add_slice<S: Simd>(s: S, w: &[S::I32; 8], [a, b]: [S::F32; 2], x: &Activation, sum: S::F32) -> S::F32 {
+    fn add_slice<S: Simd>(
+        s: S,
+        w: &[S::I32; 8],
+        [a, b]: [S::F32; 2],
+        x: &Activation,
+        sum: S::F32,
+    ) -> S::F32 {
         let scale = s.splat(x.scale);
         let start = s.splat_int(if Sc::RULE == Rule::Affine { 0 } else { x.offsets[0] });
         if Sc::RULE == Rule::CentredHalves {
@@ -97,12 +104,22 @@ impl<Sc: Scales, const BITS: usize> Integer<Sc, BITS> {
             }
         };
         let sum = (total.to_floats() * scale).mul_add(a, sum);
-        if Sc::RULE == Rule::Affine { s.splat_int(x.offsets[0]).as_floats().mul_add(b, sum) } else { sum }
+        if Sc::RULE == Rule::Affine {
+            s.splat_int(x.offsets[0]).as_floats().mul_add(b, sum)
+        } else {
+            sum
+        }
     }
 }
 
 #[inline(always)]
-fn dot<S: Simd, const N: usize>(s: S, sum: S::I32, w: &[S::I32; 8], x: &Activation, quads: [usize; N]) -> S::I32 {
+fn dot<S: Simd, const N: usize>(
+    s: S,
+    sum: S::I32,
+    w: &[S::I32; 8],
+    x: &Activation,
+    quads: [usize; N],
+) -> S::I32 {
     let (mut unsigned, mut signed) = ([sum; N], [sum; N]);
     for i in 0..N {
         (unsigned[i], signed[i]) = (w[quads[i]], s.splat_int(x.quads[quads[i]]));
@@ -113,7 +130,9 @@ fn dot<S: Simd, const N: usize>(s: S, sum: S::I32, w: &[S::I32; 8], x: &Activati
 impl<Sc: Scales, const BITS: usize> Kernel for Integer<Sc, BITS> {
     fn pack(format: Format, row: &[u8], lane: usize, panel: &mut [u8]) {
         let mut block = Block::EMPTY;
-        for (bytes, packed) in row.chunks(format.block_bytes()).zip(panel.chunks_mut(Self::BLOCK_BYTES)) {
+        for (bytes, packed) in
+            row.chunks(format.block_bytes()).zip(panel.chunks_mut(Self::BLOCK_BYTES))
+        {
             block.read(format, bytes);
             let (scales, vectors) = packed.split_at_mut(size_of::<Sc>());
             bytemuck::from_bytes_mut::<Sc>(scales).put(lane, &block);
@@ -129,7 +148,9 @@ impl<Sc: Scales, const BITS: usize> Kernel for Integer<Sc, BITS> {
     #[inline(always)]
     fn decode<S: Simd>(s: S, panel: &[u8], lane: usize, values: &mut [f32]) {
         let centre = (1 << (BITS - 1)) as f32;
-        for (block, values) in panel.chunks(Self::BLOCK_BYTES).zip(values.chunks_mut(Sc::SLICES * 32)) {
+        for (block, values) in
+            panel.chunks(Self::BLOCK_BYTES).zip(values.chunks_mut(Sc::SLICES * 32))
+        {
             let (scales, slices) = Self::split(block);
             for (index, (slice, values)) in slices.iter().zip(values.chunks_mut(32)).enumerate() {
                 let [a, b] = scales.get(s, index);

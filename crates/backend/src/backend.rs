@@ -1,0 +1,175 @@
+//! The operations.
+
+use blockdraft_kv::Move;
+use blockdraft_quant::MatrixSource;
+use blockdraft_verify::{Lattice, Sampler, Step, Tree};
+
+use crate::{Convolution, KvShape, Layout, Mask, Norm, Profile, Result, Selector};
+
+/// A device, and the operations that models are written in.
+///
+/// **A row's result has the same bits whatever else is in the batch**, wherever its ancestors lie in
+/// the cache, and however many threads run. Every promise of equal tokens rests on that.
+///
+/// An operation gives its output buffer the right shape, so scratch starts as `Default` and stops
+/// allocating once it has seen its widest pass. A backend may queue operations until one returns a
+/// value to the host. Shapes that do not agree are the caller's bug, and panic.
+pub trait Backend: Sized + Send + 'static {
+    /// Weights of shape `[outputs, inputs]`, in any format.
+    type Matrix: Send;
+    /// A few weights in single precision.
+    type Vector: Send;
+    /// Activations: `[rows, columns]` in single precision.
+    type Buffer: Default + Send;
+    /// The paged keys and values of every layer of a model.
+    type Kv: Send;
+    /// A [`Layout`] in the form that operations read.
+    type Batch: Default + Send;
+
+    /// Loads a matrix.
+    fn matrix(&mut self, source: &dyn MatrixSource) -> Result<Self::Matrix>;
+    /// Loads a vector.
+    fn vector(&mut self, values: &[f32]) -> Result<Self::Vector>;
+    /// A cache that holds no pages yet.
+    fn kv(&mut self, shape: KvShape) -> Result<Self::Kv>;
+    /// Sets `out` to rows of `columns` values.
+    fn write(&mut self, out: &mut Self::Buffer, values: &[f32], columns: usize) -> Result<()>;
+    /// Copies a buffer to the host.
+    fn read(&mut self, x: &Self::Buffer) -> Result<Vec<f32>>;
+
+    /// Sets `batch` to `layout`, and makes `kv` hold the pages that it names.
+    fn prepare(
+        &mut self,
+        batch: &mut Self::Batch,
+        layout: &Layout,
+        kv: &mut Self::Kv,
+    ) -> Result<()>;
+    /// Each row's token's row of `table`, times `scale`.
+    fn embed(
+        &mut self,
+        out: &mut Self::Buffer,
+        table: &Self::Matrix,
+        scale: f32,
+        batch: &Self::Batch,
+    ) -> Result<()>;
+    /// The rows of `x` that the batch picks.
+    fn pick_rows(
+        &mut self,
+        out: &mut Self::Buffer,
+        x: &Self::Buffer,
+        batch: &Self::Batch,
+    ) -> Result<()>;
+    /// Copies `x` into the `part`th of `parts` equal runs of columns.
+    fn copy_columns(
+        &mut self,
+        out: &mut Self::Buffer,
+        x: &Self::Buffer,
+        part: usize,
+        parts: usize,
+    ) -> Result<()>;
+    /// `gain * x / sqrt(mean(x²) + epsilon)` for each row.
+    fn rms_norm(
+        &mut self,
+        out: &mut Self::Buffer,
+        x: &Self::Buffer,
+        norm: &Norm<Self>,
+    ) -> Result<()>;
+
+    /// Sets each output to its matrix times `x`.
+    fn project(
+        &mut self,
+        x: &Self::Buffer,
+        outputs: &mut [(&Self::Matrix, &mut Self::Buffer)],
+    ) -> Result<()>;
+    /// Adds `matrix` times `x` to `sum`.
+    fn project_add(
+        &mut self,
+        sum: &mut Self::Buffer,
+        x: &Self::Buffer,
+        matrix: &Self::Matrix,
+    ) -> Result<()>;
+    /// `silu(gate x) * (up x)`.
+    fn project_gated(
+        &mut self,
+        out: &mut Self::Buffer,
+        x: &Self::Buffer,
+        gate: &Self::Matrix,
+        up: &Self::Matrix,
+    ) -> Result<()>;
+
+    /// For each row, the cosines and then the sines of its position times each frequency.
+    fn rope_angles(
+        &mut self,
+        out: &mut Self::Buffer,
+        frequencies: &Self::Vector,
+        batch: &Self::Batch,
+    ) -> Result<()>;
+    /// Normalises each head of `x`, if there is a norm, and then turns channels `j` and `j + n` by
+    /// the `j`th of the row's `n` angles.
+    fn norm_rope(
+        &mut self,
+        x: &mut Self::Buffer,
+        head_dim: usize,
+        norm: Option<&Norm<Self>>,
+        angles: &Self::Buffer,
+    ) -> Result<()>;
+    /// Rounds each row's keys and values into its slot.
+    fn store_kv(
+        &mut self,
+        kv: &mut Self::Kv,
+        layer: usize,
+        keys_values: [&Self::Buffer; 2],
+        batch: &Self::Batch,
+    ) -> Result<()>;
+    /// Grouped-query attention over the cache, in which the rows' own entries must be stored already.
+    fn attend(
+        &mut self,
+        out: &mut Self::Buffer,
+        queries: &Self::Buffer,
+        kv: &Self::Kv,
+        layer: usize,
+        mask: Mask,
+        batch: &Self::Batch,
+    ) -> Result<()>;
+    /// Copies slots in every layer, in order.
+    fn move_slots(&mut self, kv: &mut Self::Kv, moves: &[Move]) -> Result<()>;
+
+    /// Convolves each sequence's rows, which form a chain. Rows before the first count as zero.
+    fn convolve(
+        &mut self,
+        out: &mut Self::Buffer,
+        x: &Self::Buffer,
+        convolution: &Convolution<'_, Self>,
+        batch: &Self::Batch,
+    ) -> Result<()>;
+    /// Multiplies by `scale`, and then applies `cap * tanh(x / cap)` if there is a cap.
+    fn scale_logits(
+        &mut self,
+        logits: &mut Self::Buffer,
+        scale: f32,
+        cap: Option<f32>,
+    ) -> Result<()>;
+    /// One lattice for each anchor, from an equal share of the rows of `logits` and `projected`. A
+    /// row's candidates are its largest logits, and candidate `b` scores
+    /// `logit[b] + Σ predecessors[a] * projected * successors[b]` after token `a`.
+    fn lattices(
+        &mut self,
+        logits: &Self::Buffer,
+        projected: &Self::Buffer,
+        selector: &Selector<Self>,
+        anchors: &[u32],
+    ) -> Result<Vec<Lattice>>;
+    /// [`walk`](blockdraft_verify::walk)s each tree. `logits` has a row for each node of each in turn.
+    fn walk(
+        &mut self,
+        logits: &Self::Buffer,
+        trees: &mut [(&Tree, &mut Sampler)],
+    ) -> Result<Vec<Vec<Step>>>;
+
+    /// Starts timing each kind of operation, which slows a pass a little.
+    fn start_profile(&mut self) {}
+    /// Stops timing, and returns the times. A backend that cannot time itself returns none.
+    fn finish_profile(&mut self) -> Result<Profile> {
+        Ok(Profile::default())
+    }
+}

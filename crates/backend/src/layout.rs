@@ -1,0 +1,108 @@
+//! What the rows of a pass are.
+
+use std::ops::Range;
+
+use blockdraft_kv::{BlockTable, PAGE_LEN};
+use blockdraft_verify::Tree;
+
+/// The rows of one pass: a tree of tokens for each of one or more sequences.
+#[derive(Clone, Debug, Default)]
+pub struct Layout {
+    segments: Vec<Segment>,
+    picks: Vec<usize>,
+}
+
+/// One sequence's rows.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Segment {
+    /// The row of the tree's root. Node `i` is `i` rows later.
+    pub first_row: usize,
+    /// The tokens.
+    pub tree: Tree,
+    /// The positions before the root.
+    pub committed: usize,
+    /// The sequence's pages. Entry `committed + i` of them is node `i`'s.
+    pub pages: Vec<u32>,
+}
+
+impl Segment {
+    /// The rows.
+    pub fn rows(&self) -> Range<usize> {
+        self.first_row..self.first_row + self.tree.width()
+    }
+
+    /// A node's position in its sequence.
+    pub fn position(&self, node: usize) -> usize {
+        self.committed + self.tree.depth(node)
+    }
+
+    /// The slot of a committed position, or of node `entry - committed`.
+    pub fn slot(&self, entry: usize) -> usize {
+        self.pages[entry / PAGE_LEN] as usize * PAGE_LEN + entry % PAGE_LEN
+    }
+
+    /// A node and its ancestors, deepest first.
+    pub fn lineage(&self, node: usize) -> impl Iterator<Item = usize> {
+        std::iter::successors(Some(node), |&node| self.tree.parent(node))
+    }
+}
+
+impl Layout {
+    /// A pass with no rows.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds the rows of `tree`, for which `table` has reserved room, and returns the root's row.
+    pub fn push(&mut self, tree: Tree, table: &BlockTable) -> usize {
+        assert!(
+            table.len() + tree.width() <= table.pages().len() * PAGE_LEN,
+            "no room is reserved for the tree"
+        );
+        let first_row = self.rows();
+        self.segments.push(Segment {
+            first_row,
+            tree,
+            committed: table.len(),
+            pages: table.pages().to_vec(),
+        });
+        first_row
+    }
+
+    /// Adds to the rows that [`pick_rows`](crate::Backend::pick_rows) copies.
+    pub fn pick(&mut self, rows: impl IntoIterator<Item = usize>) {
+        self.picks.extend(rows);
+    }
+
+    /// The sequences.
+    pub fn segments(&self) -> &[Segment] {
+        &self.segments
+    }
+
+    /// The picked rows.
+    pub fn picks(&self) -> &[usize] {
+        &self.picks
+    }
+
+    /// The number of rows.
+    pub fn rows(&self) -> usize {
+        self.segments.last().map_or(0, |last| last.rows().end)
+    }
+
+    /// Each row's segment and node, in order.
+    pub fn nodes(&self) -> impl Iterator<Item = (&Segment, usize)> {
+        self.segments
+            .iter()
+            .flat_map(|segment| (0..segment.tree.width()).map(move |node| (segment, node)))
+    }
+
+    /// The number of pages that a cache must hold for this pass.
+    pub fn pages(&self) -> usize {
+        self.segments
+            .iter()
+            .flat_map(|segment| &segment.pages)
+            .max()
+            .map_or(0, |&last| last as usize + 1)
+    }
+}

@@ -1,0 +1,169 @@
+//! The arguments of operations.
+
+use std::{fmt, str::FromStr};
+
+use crate::Backend;
+
+/// How cached keys and values are stored.
+#[allow(non_camel_case_types)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum KvFormat {
+    /// Single precision.
+    F32,
+    /// Half precision, clamped to its finite range.
+    #[default]
+    F16,
+    /// 8 bits, with a scale for each 32 channels of a head.
+    Q8_0,
+}
+
+impl KvFormat {
+    /// Every format.
+    pub const ALL: &[KvFormat] = &[KvFormat::F32, KvFormat::F16, KvFormat::Q8_0];
+
+    /// The name in lower case.
+    pub fn name(self) -> &'static str {
+        match self {
+            KvFormat::F32 => "f32",
+            KvFormat::F16 => "f16",
+            KvFormat::Q8_0 => "q8_0",
+        }
+    }
+
+    /// The bytes of one head's key, or value, at one position.
+    pub fn head_bytes(self, head_dim: usize) -> usize {
+        match self {
+            KvFormat::F32 => 4 * head_dim,
+            KvFormat::F16 => 2 * head_dim,
+            KvFormat::Q8_0 => head_dim + 2 * head_dim.div_ceil(32),
+        }
+    }
+}
+
+impl fmt::Display for KvFormat {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for KvFormat {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        Self::ALL
+            .iter()
+            .copied()
+            .find(|format| format.name().eq_ignore_ascii_case(name))
+            .ok_or_else(|| {
+                let names: Vec<_> = Self::ALL.iter().map(|format| format.name()).collect();
+                format!("the supported cache formats are {}", names.join(", "))
+            })
+    }
+}
+
+/// The dimensions of a KV cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct KvShape {
+    /// Attention layers.
+    pub layers: usize,
+    /// Key and value heads in a layer.
+    pub heads: usize,
+    /// Channels in a head.
+    pub head_dim: usize,
+    /// How they are stored.
+    pub format: KvFormat,
+}
+
+impl KvShape {
+    /// A shape from its fields.
+    pub fn new(layers: usize, heads: usize, head_dim: usize, format: KvFormat) -> Self {
+        KvShape { layers, heads, head_dim, format }
+    }
+
+    /// The bytes of one position.
+    pub fn slot_bytes(&self) -> usize {
+        2 * self.layers * self.heads * self.format.head_bytes(self.head_dim)
+    }
+}
+
+/// Which keys of its own sequence a row attends to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Mask {
+    /// Whether a row sees only its ancestors and itself among the pass's rows, rather than all.
+    pub causal: bool,
+    /// Hides the keys that are this many positions away, or more.
+    pub window: Option<usize>,
+}
+
+impl Mask {
+    /// The committed positions, the row's ancestors and the row itself.
+    pub const TREE: Mask = Mask { causal: true, window: None };
+    /// The committed positions and every row of the draft block, which must be a chain.
+    pub const BLOCK: Mask = Mask { causal: false, window: None };
+
+    /// The same, within a window.
+    pub fn with_window(self, window: Option<usize>) -> Mask {
+        Mask { window, ..self }
+    }
+}
+
+/// The weights of an RMS norm.
+#[non_exhaustive]
+pub struct Norm<B: Backend> {
+    /// One factor for each channel.
+    pub gain: B::Vector,
+    /// Added to the mean square.
+    pub epsilon: f32,
+}
+
+impl<B: Backend> Norm<B> {
+    /// A norm from its fields.
+    pub fn new(gain: B::Vector, epsilon: f32) -> Self {
+        Norm { gain, epsilon }
+    }
+}
+
+/// One side of DFlash2's depthwise convolution, whose kernel differs from row to row:
+/// `Σ_tap (base[side, tap, channel] + offsets[row, side, tap, group]) * x[row - tap, channel]`.
+#[non_exhaustive]
+pub struct Convolution<'a, B: Backend> {
+    /// `[2, taps, channels]`.
+    pub base: &'a B::Vector,
+    /// `[rows, 2 * taps * groups]`, where a group is a run of channels.
+    pub offsets: &'a B::Buffer,
+    /// 0 sets the output. 1 follows a sublayer, and adds to the output, which is the residual.
+    pub side: usize,
+}
+
+impl<'a, B: Backend> Convolution<'a, B> {
+    /// The side before a sublayer.
+    pub fn before(base: &'a B::Vector, offsets: &'a B::Buffer) -> Self {
+        Convolution { base, offsets, side: 0 }
+    }
+
+    /// The side after it.
+    pub fn after(base: &'a B::Vector, offsets: &'a B::Buffer) -> Self {
+        Convolution { base, offsets, side: 1 }
+    }
+}
+
+/// The weights that score a lattice's edges.
+#[non_exhaustive]
+pub struct Selector<B: Backend> {
+    /// `[vocabulary, rank]`.
+    pub predecessors: B::Matrix,
+    /// `[vocabulary, rank]`.
+    pub successors: B::Matrix,
+    /// Candidates at each position.
+    pub top_k: usize,
+}
+
+impl<B: Backend> Selector<B> {
+    /// A selector from its fields.
+    pub fn new(predecessors: B::Matrix, successors: B::Matrix, top_k: usize) -> Self {
+        Selector { predecessors, successors, top_k }
+    }
+}

@@ -1,0 +1,171 @@
+//! The partial softmax of a group of rows over one chunk.
+//!
+//! A tree leaves a row's ancestors in other slots than plain decoding would, among nodes that the row
+//! must not see. None of the three reductions can tell: a maximum has no order, the weights are
+//! summed as integers, and values are summed in slot order, which for ancestors is the order of
+//! position, with a weight of exactly 0 for everything else.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use blockdraft_backend::Segment;
+use blockdraft_kv::PAGE_LEN;
+use blockdraft_parallel::{Floats, Ints, Isa, LANES, Simd, accumulate, exp, vectorize};
+
+use super::{Attention, CHUNK, Group, Vector, at_least};
+use crate::cache::Side;
+
+/// A weight of 1 as an integer. A whole chunk of them fits in 31 bits.
+const UNIT: f32 = ((1 << 30) / CHUNK) as f32;
+const TILES_PER_PAGE: usize = PAGE_LEN / LANES;
+
+thread_local! {
+    static SCRATCH: RefCell<[Vec<Vector>; 4]> = const { RefCell::new([const { Vec::new() }; 4]) };
+}
+
+impl Attention<'_> {
+    pub(super) fn chunk(
+        &self,
+        isa: Isa,
+        group: &Group<'_>,
+        head: usize,
+        chunk: usize,
+        partials: &mut [Vector],
+    ) {
+        SCRATCH.with_borrow_mut(|scratch| {
+            vectorize!(isa, |s| self.kernel(s, group, head, chunk, scratch, partials))
+        });
+    }
+
+    #[inline(always)]
+    fn kernel<S: Simd>(
+        &self,
+        s: S,
+        Group { segment, nodes, .. }: &Group<'_>,
+        head: usize,
+        chunk: usize,
+        [queries, plane, scores, limits]: &mut [Vec<Vector>; 4],
+        partials: &mut [Vector],
+    ) {
+        let (kv, sharers, partial_len) = (self.kv, self.sharers(), self.partial_len());
+        let (head_dim, count) = (kv.shape.head_dim, nodes.len() * sharers);
+        let positions = chunk * CHUNK..(chunk + 1) * CHUNK;
+        let entries = self.entries(segment, nodes.end, &positions);
+        let pages = &segment.pages[entries.start / PAGE_LEN..entries.end.div_ceil(PAGE_LEN)];
+        let tiles = entries.len().div_ceil(LANES);
+        // Planes in the order that they are read: the keys of every page, then the values.
+        let plane_at = |step: usize| {
+            let side = if step < pages.len() { Side::Keys } else { Side::Values };
+            kv.plane(
+                pages[step.min(2 * pages.len() - 1) % pages.len()],
+                self.layer * kv.shape.heads + head,
+                side,
+            )
+        };
+
+        let queries = at_least(queries, count * head_dim / LANES).as_flattened_mut();
+        let scale = 1.0 / (head_dim as f32).sqrt();
+        for (scaled, node) in queries.chunks_mut(sharers * head_dim).zip(nodes.clone()) {
+            let given = &self.queries.row(segment.first_row + node)[head * sharers * head_dim..];
+            scaled.iter_mut().zip(given).for_each(|(scaled, given)| *scaled = given * scale);
+        }
+
+        let (plane, scores) =
+            (at_least(plane, TILES_PER_PAGE * head_dim), at_least(scores, count * tiles));
+        scores.fill([0.0; LANES]);
+        for page in 0..pages.len() {
+            kv.decode(s, Side::Keys, plane_at(page), plane_at(page + 1), plane);
+            for (tile, keys) in (page * TILES_PER_PAGE..tiles).zip(plane.chunks(head_dim)) {
+                accumulate(s, count, (&mut scores[tile..], tiles), (queries, head_dim), keys);
+            }
+        }
+
+        let limits = at_least(limits, tiles);
+        for (row, node) in nodes.clone().enumerate() {
+            self.mark_visible(segment, node, &positions, limits.as_flattened_mut());
+            for query in row * sharers..(row + 1) * sharers {
+                weigh(
+                    s,
+                    &mut scores[query * tiles..][..tiles],
+                    limits,
+                    &mut partials[query * partial_len..][..partial_len],
+                );
+            }
+        }
+
+        for page in 0..pages.len() {
+            kv.decode(
+                s,
+                Side::Values,
+                plane_at(pages.len() + page),
+                plane_at(pages.len() + page + 1),
+                plane,
+            );
+            // Slots past the last entry may hold anything, and 0 times NaN is NaN.
+            let used = PAGE_LEN.min(entries.len() - page * PAGE_LEN);
+            let weights = (&scores.as_flattened()[page * PAGE_LEN..], tiles * LANES);
+            for (channels, values) in plane.chunks(PAGE_LEN).enumerate() {
+                accumulate(
+                    s,
+                    count,
+                    (&mut partials[2 + channels..], partial_len),
+                    weights,
+                    &values[..used],
+                );
+            }
+        }
+    }
+
+    /// The entries of the sequence's pages that hold `positions` for the nodes below `end`.
+    fn entries(&self, segment: &Segment, end: usize, positions: &Range<usize>) -> Range<usize> {
+        let end = if self.mask.causal { end } else { segment.tree.width() };
+        let last = (0..end).rev().find(|&node| segment.position(node) < positions.end);
+        positions.start..last.map_or(positions.end, |node| segment.committed + node + 1)
+    }
+
+    /// For each entry from the chunk's first: infinity if `node` sees it here, else minus infinity.
+    #[inline(always)]
+    fn mark_visible(
+        &self,
+        segment: &Segment,
+        node: usize,
+        positions: &Range<usize>,
+        limits: &mut [f32],
+    ) {
+        let visible = self.visible(segment, node);
+        let visible = visible.start.max(positions.start)..visible.end.min(positions.end);
+        limits.fill(f32::NEG_INFINITY);
+        let committed = visible.start..visible.end.min(segment.committed);
+        if !committed.is_empty() {
+            limits[committed.start - positions.start..][..committed.len()].fill(f32::INFINITY);
+        }
+        if visible.end > segment.committed {
+            let deepest = if self.mask.causal { node } else { segment.tree.width() - 1 };
+            for seen in
+                segment.lineage(deepest).filter(|&seen| visible.contains(&segment.position(seen)))
+            {
+                limits[segment.committed + seen - positions.start] = f32::INFINITY;
+            }
+        }
+    }
+}
+
+/// Turns one query's scores into weights, and starts its partial.
+#[inline(always)]
+fn weigh<S: Simd>(s: S, scores: &mut [Vector], limits: &[Vector], partial: &mut [Vector]) {
+    // Finite, so that a query that sees nothing here gets weights of 0, not NaN.
+    let mut largest = s.splat(f32::MIN);
+    for (score, limit) in scores.iter_mut().zip(limits) {
+        let masked = s.load(score).min(s.load(limit));
+        largest = largest.max(masked);
+        *score = masked.to_array();
+    }
+    let (largest, mut total) = (s.splat(largest.largest()), s.splat_int(0));
+    for score in scores {
+        let weight = exp(s, s.load(score) - largest);
+        total = total + (weight * s.splat(UNIT)).round();
+        *score = weight.to_array();
+    }
+    partial.fill([0.0; LANES]);
+    (partial[0], partial[1]) = (largest.to_array(), [total.sum() as f32 / UNIT; LANES]);
+}

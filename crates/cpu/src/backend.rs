@@ -1,0 +1,291 @@
+//! Connects each operation to its kernel.
+
+use std::time::Instant;
+
+use blockdraft_backend::host::{self, Buffer};
+use blockdraft_backend::{
+    Backend, BackendError, Convolution, KvShape, Layout, Mask, Norm, Profile, Result, Selector,
+};
+use blockdraft_kv::Move;
+use blockdraft_parallel::{Isa, ThreadPool, vectorize};
+use blockdraft_quant::{Arena, Matmul, MatrixSource, Packed};
+use blockdraft_verify::{Lattice, Sampler, Step, Tree};
+
+use crate::attention::{Attention, Partials};
+use crate::cache::{Kv, Side};
+use crate::rows;
+
+/// Values that are worth a task of their own in an operation along rows.
+const VALUES_PER_TASK: usize = 1 << 13;
+
+/// Runs models on this machine's cores.
+pub struct Cpu {
+    isa: Isa,
+    pool: ThreadPool,
+    arena: Arena,
+    matmul: Matmul,
+    partials: Partials,
+    profile: Option<Profile>,
+}
+
+impl Cpu {
+    /// A backend on `threads` threads, the caller's among them.
+    pub fn new(isa: Isa, threads: usize) -> Result<Cpu> {
+        let pool =
+            ThreadPool::new(threads).map_err(|cause| BackendError::Threads { threads, cause })?;
+        Ok(Cpu {
+            isa,
+            pool,
+            arena: Arena::new(),
+            matmul: Matmul::new(isa),
+            partials: Partials::default(),
+            profile: None,
+        })
+    }
+
+    /// One thread for each physical core that this process may use.
+    pub fn default_threads() -> usize {
+        ThreadPool::default_threads()
+    }
+
+    fn timed<T>(&mut self, operation: &'static str, run: impl FnOnce(&mut Self) -> T) -> Result<T> {
+        let start = self.profile.is_some().then(Instant::now);
+        let result = run(self);
+        if let (Some(profile), Some(start)) = (&mut self.profile, start) {
+            profile.add(operation, start.elapsed());
+        }
+        Ok(result)
+    }
+
+    fn for_each_row(&self, x: &mut Buffer, task: impl Fn(usize, &mut [f32]) + Sync) {
+        let columns = x.columns();
+        let rows = VALUES_PER_TASK.div_ceil(columns);
+        self.pool.for_each_chunk(x.values_mut(), rows * columns, |index, values| {
+            (index * rows..)
+                .zip(values.chunks_mut(columns))
+                .for_each(|(row, values)| task(row, values));
+        });
+    }
+}
+
+impl Backend for Cpu {
+    type Matrix = Packed;
+    type Vector = Vec<f32>;
+    type Buffer = Buffer;
+    type Kv = Kv;
+    type Batch = Layout;
+
+    fn matrix(&mut self, source: &dyn MatrixSource) -> Result<Packed> {
+        Packed::new(source, &mut self.arena, &self.pool).map_err(|error| BackendError::Memory {
+            purpose: "the weights",
+            cause: error.to_string(),
+        })
+    }
+
+    fn vector(&mut self, values: &[f32]) -> Result<Vec<f32>> {
+        Ok(values.to_vec())
+    }
+
+    fn kv(&mut self, shape: KvShape) -> Result<Kv> {
+        Kv::new(shape)
+    }
+
+    fn write(&mut self, out: &mut Buffer, values: &[f32], columns: usize) -> Result<()> {
+        self.timed("copy", |_| out.set(values, columns))
+    }
+
+    fn read(&mut self, x: &Buffer) -> Result<Vec<f32>> {
+        self.timed("copy", |_| x.values().to_vec())
+    }
+
+    fn prepare(&mut self, batch: &mut Layout, layout: &Layout, kv: &mut Kv) -> Result<()> {
+        batch.clone_from(layout);
+        self.timed("prepare", |_| kv.grow(layout.pages()))?
+    }
+
+    fn embed(
+        &mut self,
+        out: &mut Buffer,
+        table: &Packed,
+        scale: f32,
+        batch: &Layout,
+    ) -> Result<()> {
+        self.timed("embed", |cpu| {
+            host::embed(
+                out,
+                table.shape().1,
+                |token, out| table.decode_row(cpu.isa, token, out),
+                scale,
+                batch,
+            );
+        })
+    }
+
+    fn pick_rows(&mut self, out: &mut Buffer, x: &Buffer, batch: &Layout) -> Result<()> {
+        self.timed("copy", |_| host::pick_rows(out, x, batch))
+    }
+
+    fn copy_columns(
+        &mut self,
+        out: &mut Buffer,
+        x: &Buffer,
+        part: usize,
+        parts: usize,
+    ) -> Result<()> {
+        self.timed("copy", |_| host::copy_columns(out, x, part, parts))
+    }
+
+    fn rms_norm(&mut self, out: &mut Buffer, x: &Buffer, norm: &Norm<Self>) -> Result<()> {
+        let isa = self.isa;
+        out.reshape(x.rows(), x.columns());
+        self.timed("rms_norm", |cpu| {
+            cpu.for_each_row(out, |row, out| {
+                out.copy_from_slice(x.row(row));
+                vectorize!(isa, |s| rows::normalise(s, out, norm));
+            });
+        })
+    }
+
+    fn project(&mut self, x: &Buffer, outputs: &mut [(&Packed, &mut Buffer)]) -> Result<()> {
+        let shaped = outputs
+            .iter_mut()
+            .map(|(matrix, out)| (*matrix, out.reshape(x.rows(), matrix.shape().0)));
+        self.timed("project", |cpu| {
+            cpu.matmul.multiply(&cpu.pool, x.values(), &mut Vec::from_iter(shaped))
+        })
+    }
+
+    fn project_add(&mut self, sum: &mut Buffer, x: &Buffer, matrix: &Packed) -> Result<()> {
+        self.timed("project_add", |cpu| {
+            cpu.matmul.multiply_add(&cpu.pool, x.values(), matrix, sum.values_mut())
+        })
+    }
+
+    fn project_gated(
+        &mut self,
+        out: &mut Buffer,
+        x: &Buffer,
+        gate: &Packed,
+        up: &Packed,
+    ) -> Result<()> {
+        let out = out.reshape(x.rows(), gate.shape().0);
+        self.timed("project_gated", |cpu| {
+            cpu.matmul.multiply_gated(&cpu.pool, x.values(), gate, up, out)
+        })
+    }
+
+    fn rope_angles(
+        &mut self,
+        out: &mut Buffer,
+        frequencies: &Vec<f32>,
+        batch: &Layout,
+    ) -> Result<()> {
+        self.timed("rope_angles", |_| host::rope_angles(out, frequencies, batch))
+    }
+
+    fn norm_rope(
+        &mut self,
+        x: &mut Buffer,
+        head_dim: usize,
+        norm: Option<&Norm<Self>>,
+        angles: &Buffer,
+    ) -> Result<()> {
+        let isa = self.isa;
+        self.timed("norm_rope", |cpu| {
+            cpu.for_each_row(x, |row, x| {
+                vectorize!(isa, |s| rows::norm_rope(s, x, head_dim, norm, angles.row(row)))
+            });
+        })
+    }
+
+    fn store_kv(
+        &mut self,
+        kv: &mut Kv,
+        layer: usize,
+        [keys, values]: [&Buffer; 2],
+        batch: &Layout,
+    ) -> Result<()> {
+        self.timed("store_kv", |cpu| {
+            for (row, (segment, node)) in batch.nodes().enumerate() {
+                for (side, x) in [(Side::Keys, keys), (Side::Values, values)] {
+                    vectorize!(cpu.isa, |s| kv.store(
+                        s,
+                        layer,
+                        side,
+                        segment.slot(segment.committed + node),
+                        x.row(row)
+                    ));
+                }
+            }
+        })
+    }
+
+    fn attend(
+        &mut self,
+        out: &mut Buffer,
+        queries: &Buffer,
+        kv: &Kv,
+        layer: usize,
+        mask: Mask,
+        batch: &Layout,
+    ) -> Result<()> {
+        let attention = Attention { queries, kv, layer, mask };
+        self.timed("attend", |cpu| attention.run(cpu.isa, &cpu.pool, batch, &mut cpu.partials, out))
+    }
+
+    fn move_slots(&mut self, kv: &mut Kv, moves: &[Move]) -> Result<()> {
+        self.timed("move_slots", |_| moves.iter().for_each(|&copy| kv.copy_slot(copy)))
+    }
+
+    fn convolve(
+        &mut self,
+        out: &mut Buffer,
+        x: &Buffer,
+        convolution: &Convolution<'_, Self>,
+        batch: &Layout,
+    ) -> Result<()> {
+        self.timed("convolve", |_| {
+            host::convolve(out, x, (convolution.base, convolution.offsets, convolution.side), batch)
+        })
+    }
+
+    fn scale_logits(&mut self, logits: &mut Buffer, scale: f32, cap: Option<f32>) -> Result<()> {
+        let isa = self.isa;
+        self.timed("scale_logits", |cpu| {
+            cpu.for_each_row(logits, |_, row| {
+                vectorize!(isa, |s| rows::scale_logits(s, row, scale, cap))
+            });
+        })
+    }
+
+    fn lattices(
+        &mut self,
+        logits: &Buffer,
+        projected: &Buffer,
+        selector: &Selector<Self>,
+        anchors: &[u32],
+    ) -> Result<Vec<Lattice>> {
+        let (isa, tables) = (self.isa, [&selector.predecessors, &selector.successors]);
+        let decode =
+            |table: usize, token, out: &mut _| tables[table].decode_row(isa, token as usize, out);
+        self.timed("lattices", |_| {
+            host::lattices(logits, projected, decode, selector.top_k, anchors)
+        })
+    }
+
+    fn walk(
+        &mut self,
+        logits: &Buffer,
+        trees: &mut [(&Tree, &mut Sampler)],
+    ) -> Result<Vec<Vec<Step>>> {
+        self.timed("walk", |_| host::walk(logits, trees))?
+    }
+
+    fn start_profile(&mut self) {
+        self.profile = Some(Profile::default());
+    }
+
+    fn finish_profile(&mut self) -> Result<Profile> {
+        Ok(self.profile.take().unwrap_or_default())
+    }
+}

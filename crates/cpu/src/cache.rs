@@ -1,0 +1,208 @@
+//! Paged keys and values, laid out for the attention kernel.
+//!
+//! A page holds a *plane* of keys and one of values for each head of each layer. A plane is vectors
+//! of 16 elements. A key vector is one channel of 16 slots, in the order `[slots / 16][channels]`.
+//! A value vector is 16 channels of one slot, in the order `[channels / 16][slots]`. In Q8_0 the
+//! elements are followed by half-precision scales, `[channels / 32][slots]`.
+
+use std::ops::Range;
+
+use blockdraft_backend::{BackendError, KvFormat, KvShape, Result};
+use blockdraft_kv::{Move, PAGE_LEN};
+use blockdraft_parallel::{Floats, Ints, LANES, Simd, prefetch};
+use bytemuck::{Pod, Zeroable};
+use half::f16;
+
+/// Channels that share a scale in Q8_0.
+const GROUP: usize = 32;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub(crate) struct Line([u8; 64]);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Side {
+    Keys,
+    Values,
+}
+
+pub struct Kv {
+    pub(crate) shape: KvShape,
+    pages: Vec<Vec<Line>>,
+}
+
+impl Kv {
+    pub(crate) fn new(shape: KvShape) -> Result<Kv> {
+        if !shape.head_dim.is_multiple_of(LANES) {
+            let what =
+                format!("heads of size {}, which is not a multiple of {LANES}", shape.head_dim);
+            return Err(BackendError::Unsupported { backend: "cpu", what });
+        }
+        Ok(Kv { shape, pages: Vec::new() })
+    }
+
+    pub(crate) fn grow(&mut self, pages: usize) -> Result<()> {
+        let lines = PAGE_LEN * self.shape.slot_bytes() / size_of::<Line>();
+        while self.pages.len() < pages {
+            let page = bytemuck::try_zeroed_vec(lines).map_err(|()| BackendError::Memory {
+                purpose: "the KV cache",
+                cause: format!(
+                    "the system refused more after {} positions",
+                    self.pages.len() * PAGE_LEN
+                ),
+            });
+            self.pages.push(page?);
+        }
+        Ok(())
+    }
+
+    /// Rounds one row's keys, or values, for all of a layer's heads into a slot.
+    #[inline(always)]
+    pub(crate) fn store<S: Simd>(
+        &mut self,
+        s: S,
+        layer: usize,
+        side: Side,
+        slot: usize,
+        row: &[f32],
+    ) {
+        let KvShape { heads, head_dim, format, .. } = self.shape;
+        assert_eq!(row.len(), heads * head_dim, "a row of keys or values");
+        for (head, values) in row.chunks_exact(head_dim).enumerate() {
+            let range = self.plane_range(layer * heads + head, side);
+            let plane = &mut bytemuck::cast_slice_mut(&mut self.pages[slot / PAGE_LEN])[range];
+            for (group, values) in values.chunks(GROUP).enumerate() {
+                let (vectors, mut inverse) = (values.as_chunks::<LANES>().0, 0.0);
+                if format == KvFormat::Q8_0 {
+                    let mut largest = s.splat(0.0);
+                    for vector in vectors {
+                        largest = largest.max(s.load(vector)).max(s.splat(0.0) - s.load(vector));
+                    }
+                    let scale = largest.largest() / 127.0;
+                    inverse = if scale >= f32::MIN_POSITIVE { 1.0 / scale } else { 0.0 };
+                    let bytes = f16::from_f32(scale).min(f16::MAX).to_le_bytes();
+                    plane[scale_offset(head_dim, group, slot)..][..2].copy_from_slice(&bytes);
+                }
+                for (index, vector) in vectors.iter().enumerate() {
+                    let (x, place) = (
+                        s.load(vector),
+                        place(head_dim, side, slot, group * GROUP + index * LANES),
+                    );
+                    let limit = f16::MAX.to_f32_const();
+                    match format {
+                        KvFormat::Q8_0 => {
+                            scatter::<1>(plane, place, &(x * s.splat(inverse)).round().to_i8())
+                        }
+                        KvFormat::F16 => scatter::<2>(
+                            plane,
+                            place,
+                            &s.splat(limit).min(s.splat(-limit).max(x)).to_f16(),
+                        ),
+                        _ => scatter::<4>(plane, place, bytemuck::cast_slice(vector)),
+                    }
+                }
+            }
+        }
+    }
+
+    /// The bytes of one plane. `head` counts through the layers.
+    pub(crate) fn plane(&self, page: u32, head: usize, side: Side) -> &[u8] {
+        &bytemuck::cast_slice(&self.pages[page as usize])[self.plane_range(head, side)]
+    }
+
+    /// Widens a plane's vectors into `out`, while fetching the plane that will be needed `next`.
+    #[inline(always)]
+    pub(crate) fn decode<S: Simd>(
+        &self,
+        s: S,
+        side: Side,
+        plane: &[u8],
+        next: &[u8],
+        out: &mut [[f32; LANES]],
+    ) {
+        let head_dim = self.shape.head_dim;
+        match self.shape.format {
+            KvFormat::Q8_0 => {
+                let scales = plane[PAGE_LEN * head_dim..].as_chunks::<{ 2 * LANES }>().0;
+                for (index, (out, codes)) in out.iter_mut().zip(plane.as_chunks().0).enumerate() {
+                    prefetch(&next[0], index * LANES);
+                    let scale = if side == Side::Keys {
+                        let tile = usize::from(index >= head_dim);
+                        s.load_f16(&scales[(index - tile * head_dim) / GROUP * 2 + tile])
+                    } else {
+                        let at = scale_offset(head_dim, index / PAGE_LEN * LANES / GROUP, index);
+                        s.load_f16(&bytemuck::cast([[plane[at], plane[at + 1]]; LANES]))
+                    };
+                    *out = (s.load_i8(codes) * scale).to_array();
+                }
+            }
+            KvFormat::F16 => {
+                for (index, (out, halves)) in out.iter_mut().zip(plane.as_chunks().0).enumerate() {
+                    prefetch(&next[0], index * 2 * LANES);
+                    *out = s.load_f16(halves).to_array();
+                }
+            }
+            _ => bytemuck::cast_slice_mut(out).copy_from_slice(plane),
+        }
+    }
+
+    pub(crate) fn copy_slot(&mut self, Move { from, to }: Move) {
+        let KvShape { layers, heads, head_dim, format, .. } = self.shape;
+        let (mut element_bytes, mut scales) = (format.head_bytes(head_dim) / head_dim, 0);
+        if format == KvFormat::Q8_0 {
+            (element_bytes, scales) = (1, head_dim.div_ceil(GROUP));
+        }
+        for head in 0..layers * heads {
+            for side in [Side::Keys, Side::Values] {
+                let start = self.plane_range(head, side).start;
+                let mut copy = |source: usize, target: usize, len: usize| {
+                    for byte in start..start + len {
+                        let value = bytemuck::cast_slice::<_, u8>(&self.pages[from / PAGE_LEN])
+                            [source + byte];
+                        bytemuck::cast_slice_mut(&mut self.pages[to / PAGE_LEN])[target + byte] =
+                            value;
+                    }
+                };
+                for channel in 0..head_dim {
+                    let offset = |slot| place(head_dim, side, slot, channel).0 * element_bytes;
+                    copy(offset(from), offset(to), element_bytes);
+                }
+                for group in 0..scales {
+                    copy(scale_offset(head_dim, group, from), scale_offset(head_dim, group, to), 2);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn plane_range(&self, head: usize, side: Side) -> Range<usize> {
+        let len = PAGE_LEN * self.shape.format.head_bytes(self.shape.head_dim);
+        let start = (2 * head + side as usize) * len;
+        start..start + len
+    }
+}
+
+/// The index in its plane of a slot's channel, and the step to the next of its 16 channels.
+#[inline(always)]
+fn place(head_dim: usize, side: Side, slot: usize, channel: usize) -> (usize, usize) {
+    let slot = slot % PAGE_LEN;
+    match side {
+        Side::Keys => ((slot / LANES * head_dim + channel) * LANES + slot % LANES, LANES),
+        Side::Values => ((channel / LANES * PAGE_LEN + slot) * LANES + channel % LANES, 1),
+    }
+}
+
+#[inline(always)]
+fn scale_offset(head_dim: usize, group: usize, slot: usize) -> usize {
+    PAGE_LEN * head_dim + 2 * (group * PAGE_LEN + slot % PAGE_LEN)
+}
+
+#[inline(always)]
+fn scatter<const SIZE: usize>(plane: &mut [u8], (first, step): (usize, usize), elements: &[u8]) {
+    let (plane, elements) = (&mut plane.as_chunks_mut::<SIZE>().0[first..], elements.as_chunks().0);
+    if step == 1 {
+        plane[..LANES].copy_from_slice(elements);
+    } else {
+        (0..LANES).for_each(|lane| plane[lane * LANES] = elements[lane]);
+    }
+}

@@ -1,0 +1,36 @@
+//! What can be wrong with a checkpoint.
+
+/// A checkpoint could not be read. Each message names the file and the cause.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages describe the variants")]
+pub enum FormatError {
+    #[error("cannot read {file}: {cause}")]
+    Io { file: String, cause: std::io::Error },
+    #[error(
+        "{file} is truncated: it has {found} bytes, but {part} needs {needed}; download it again"
+    )]
+    Truncated { file: String, part: String, found: usize, needed: u128 },
+    #[error("{file}: {cause}")]
+    Invalid { file: String, cause: String },
+    #[error("{file} lacks `{key}`")]
+    MissingKey { file: String, key: String },
+    #[error("{file}: `{key}` is {found}, but must be {needed}")]
+    BadValue { file: String, key: String, found: String, needed: String },
+    #[error("{file} lacks the tensor `{tensor}`")]
+    MissingTensor { file: String, tensor: String },
+    #[error(
+        "{file}: tensor `{tensor}` has the unsupported type {found}; the supported types are {supported}"
+    )]
+    UnsupportedType { file: String, tensor: String, found: String, supported: String },
+}
+
+pub(crate) type Result<T> = std::result::Result<T, FormatError>;
+
+pub(crate) fn invalid(file: impl std::fmt::Display, cause: impl Into<String>) -> FormatError {
+    FormatError::Invalid { file: file.to_string(), cause: cause.into() }
+}
+
+pub(crate) fn unreadable(path: &std::path::Path) -> impl Fn(std::io::Error) -> FormatError {
+    move |cause| FormatError::Io { file: path.display().to_string(), cause }
+}

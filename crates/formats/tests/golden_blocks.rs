@@ -1,0 +1,97 @@
+//! Every weight format against blocks that ggml quantized and the `gguf` package decoded.
+
+use blockdraft_formats::Checkpoint;
+use blockdraft_parallel::{Isa, ThreadPool};
+use blockdraft_quant::{Arena, Encoded, Format, Matmul, Packed};
+use blockdraft_testkit::{Tensors, assert_close, assert_refused, fixture};
+
+const COLS: usize = 512;
+
+/// Each format's blocks, with what they decode to.
+fn cases() -> impl Iterator<Item = (Format, Encoded, Vec<f32>)> {
+    let (blocks, golden) =
+        (Checkpoint::open(fixture("quant/blocks.gguf")).unwrap(), Tensors::golden("quant"));
+    Format::ALL.iter().map(move |&format| {
+        if format == Format::F32 {
+            return (
+                format,
+                Encoded::from_floats(format, &golden.floats("source"), COLS),
+                golden.floats("source"),
+            );
+        }
+        let bytes = blocks.tensor(format.name()).unwrap().bytes().to_vec();
+        (format, Encoded::new(format, bytes, COLS), golden.floats(format.name()))
+    })
+}
+
+#[test]
+fn blocks_and_packed_rows_decode_exactly() {
+    let pool = ThreadPool::new(1).unwrap();
+    for (format, encoded, golden) in cases() {
+        let packed = Packed::new(&encoded, &mut Arena::new(), &pool).unwrap();
+        let mut values = [0.0; COLS];
+        for (row, expected) in golden.chunks(COLS).enumerate() {
+            encoded.decode_row(row, &mut values);
+            assert_close(&values, expected, 0.0, format);
+            for isa in Isa::available() {
+                packed.decode_row(isa, row, &mut values);
+                assert_close(&values, expected, 0.0, format_args!("{format}, {isa}"));
+            }
+        }
+    }
+}
+
+/// The identity survives rounding to bytes, so multiplying by it shows each weight as the kernel sees it.
+#[test]
+fn kernels_multiply_by_the_decoded_weights() {
+    let pool = ThreadPool::new(2).unwrap();
+    let identity: Vec<f32> = (0..COLS * COLS).map(|i| f32::from(i / COLS == i % COLS)).collect();
+    for (format, encoded, golden) in cases() {
+        let packed = Packed::new(&encoded, &mut Arena::new(), &pool).unwrap();
+        for isa in Isa::available() {
+            let mut transposed = vec![0.0; golden.len()];
+            Matmul::new(isa).multiply(&pool, &identity, &mut [(&packed, &mut transposed)]);
+            for (row, expected) in golden.chunks(COLS).enumerate() {
+                let found: Vec<f32> =
+                    transposed.iter().copied().skip(row).step_by(golden.len() / COLS).collect();
+                // A few roundings of the row's largest term.
+                let tolerance = 1e-6 * expected.iter().fold(0.0, |most: f32, w| most.max(w.abs()));
+                assert_close(
+                    &found,
+                    expected,
+                    tolerance,
+                    format_args!("{format}, {isa}, row {row}"),
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn our_rounding_is_about_as_close_as_ggmls() {
+    let source = Tensors::golden("quant").floats("source");
+    let error = |values: &[f32]| {
+        values.iter().zip(&source).map(|(a, b)| f64::from(a - b).powi(2)).sum::<f64>().sqrt()
+    };
+    for (format, _, golden) in cases() {
+        let (mut bytes, mut ours) =
+            (vec![0; format.bytes_for(source.len())], vec![0.0; source.len()]);
+        format.encode(&source, &mut bytes);
+        format.decode(&bytes, &mut ours);
+        assert!(
+            error(&ours) <= 1.05 * error(&golden),
+            "{format}: {} against {}",
+            error(&ours),
+            error(&golden)
+        );
+    }
+}
+
+#[test]
+fn a_format_without_kernels_is_named() {
+    let blocks = Checkpoint::open(fixture("quant/blocks.gguf")).unwrap();
+    assert_refused(
+        blocks.tensor("IQ4_XS").unwrap().to_floats(),
+        &["blocks.gguf", "IQ4_XS", "Q4_K"],
+    );
+}

@@ -1,0 +1,173 @@
+//! Moves a checkpoint's tensors to a backend: checks shapes, quantizes, and keeps no second copy.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
+
+use blockdraft_backend::{Backend, Norm};
+use blockdraft_formats::{Checkpoint, Tensor};
+use blockdraft_quant::{Format, MatrixSource};
+
+use crate::error::Result;
+use crate::{ModelError, Quantization};
+
+/// A large tensor's mapped pages are let go in runs of this many bytes, as they are copied.
+const RELEASE_BYTES: usize = 8 << 20;
+
+pub struct Weights<'a, B> {
+    pub backend: &'a mut B,
+    checkpoint: &'a Checkpoint,
+    quantize_to: Option<Format>,
+    used: HashSet<&'a str>,
+    bytes: BTreeMap<&'static str, usize>,
+}
+
+impl<'a, B: Backend> Weights<'a, B> {
+    pub fn new(backend: &'a mut B, checkpoint: &'a Checkpoint, quantization: Quantization) -> Self {
+        let quantize_to = match quantization {
+            Quantization::Auto => (!checkpoint.is_gguf()).then_some(Format::Q8_0),
+            Quantization::None => None,
+            Quantization::To(format) => Some(format),
+        };
+        Weights { backend, checkpoint, quantize_to, used: HashSet::new(), bytes: BTreeMap::new() }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.checkpoint.has_tensor(name)
+    }
+
+    pub fn matrix(&mut self, name: &str, shape: [usize; 2]) -> Result<B::Matrix> {
+        self.load(name, shape, self.quantize_to, None)
+    }
+
+    /// A matrix whose heads of `paired` rows, if that is given, are interleaved for RoPE.
+    pub fn paired_matrix(
+        &mut self,
+        name: &str,
+        shape: [usize; 2],
+        paired: Option<usize>,
+    ) -> Result<B::Matrix> {
+        self.load(name, shape, self.quantize_to, paired)
+    }
+
+    /// A matrix with a row for each token. These suffer most from rounding.
+    pub fn table(&mut self, name: &str, shape: [usize; 2]) -> Result<B::Matrix> {
+        let finer = |format: Format| {
+            if format.is_float() || format == Format::Q8_0 { format } else { Format::Q6_K }
+        };
+        self.load(name, shape, self.quantize_to.map(finer), None)
+    }
+
+    pub fn floats(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        let tensor = self.tensor(name, shape)?;
+        let values = tensor.to_floats()?;
+        tensor.release(0..tensor.bytes().len());
+        Ok(values)
+    }
+
+    pub fn vector(&mut self, name: &str, shape: &[usize]) -> Result<B::Vector> {
+        let values = self.floats(name, shape)?;
+        Ok(self.backend.vector(&values)?)
+    }
+
+    pub fn norm(&mut self, name: &str, len: usize, epsilon: f32) -> Result<Norm<B>> {
+        Ok(Norm::new(self.vector(name, &[len])?, epsilon))
+    }
+
+    /// Refuses a checkpoint with a tensor that nothing asked for, since ignoring one would silently
+    /// compute another model. Returns the matrices' bytes in each format, most first.
+    pub fn finish(self, harmless: impl Fn(&str) -> bool) -> Result<Vec<(&'static str, usize)>> {
+        let mut unused =
+            self.checkpoint.tensors().filter(|tensor| !self.used.contains(tensor.name()));
+        if let Some(tensor) = unused.find(|tensor| !harmless(tensor.name())) {
+            return Err(ModelError::UnusedTensor {
+                file: tensor.file().to_owned(),
+                tensor: tensor.name().to_owned(),
+            });
+        }
+        let mut bytes = Vec::from_iter(self.bytes);
+        bytes.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
+        Ok(bytes)
+    }
+
+    fn tensor(&mut self, name: &str, shape: &[usize]) -> Result<Tensor<'a>> {
+        let tensor = self.checkpoint.tensor(name)?;
+        if tensor.shape() != shape {
+            let (file, found) = (tensor.file().to_owned(), tensor.shape().to_vec());
+            return Err(ModelError::Shape {
+                file,
+                tensor: name.to_owned(),
+                found,
+                needed: shape.to_vec(),
+            });
+        }
+        self.used.insert(tensor.name());
+        Ok(tensor)
+    }
+
+    fn load(
+        &mut self,
+        name: &str,
+        shape: [usize; 2],
+        wanted: Option<Format>,
+        paired: Option<usize>,
+    ) -> Result<B::Matrix> {
+        let tensor = self.tensor(name, &shape)?;
+        let stored = tensor.format()?;
+        let format = wanted
+            .filter(|_| stored.is_float())
+            .and_then(|format| fitting(format, shape[1]))
+            .unwrap_or(stored);
+        let matrix = self.backend.matrix(&Source { tensor, stored, format, paired })?;
+        tensor.release(0..tensor.bytes().len());
+        *self.bytes.entry(format.name()).or_default() += format.bytes_for(shape[0] * shape[1]);
+        Ok(matrix)
+    }
+}
+
+/// `format`, or the next finer one with small blocks, if rows of `len` values are whole blocks of it.
+fn fitting(format: Format, len: usize) -> Option<Format> {
+    let fallback = match format {
+        Format::Q4_K => Format::Q5_0,
+        Format::Q5_K => Format::Q5_1,
+        _ => Format::Q8_0,
+    };
+    [format, fallback].into_iter().find(|format| len.is_multiple_of(format.block_len()))
+}
+
+struct Source<'a> {
+    tensor: Tensor<'a>,
+    stored: Format,
+    format: Format,
+    paired: Option<usize>,
+}
+
+impl MatrixSource for Source<'_> {
+    fn format(&self) -> Format {
+        self.format
+    }
+
+    fn shape(&self) -> (usize, usize) {
+        (self.tensor.shape()[0], self.tensor.shape()[1])
+    }
+
+    fn read(&self, rows: Range<usize>, bytes: &mut [u8]) {
+        let columns = self.shape().1;
+        let (row_bytes, mut floats) = (self.stored.bytes_for(columns), vec![0.0; columns]);
+        for (row, out) in rows.zip(bytes.chunks_mut(self.format.bytes_for(columns))) {
+            // Such a file has a head's rows j and j + d/2 at 2j and 2j + 1.
+            let at =
+                self.paired.map_or(row, |d| row - row % d + row % (d / 2) * 2 + row % d / (d / 2));
+            let stored = &self.tensor.bytes()[at * row_bytes..][..row_bytes];
+            if self.format == self.stored {
+                out.copy_from_slice(stored);
+            } else {
+                self.stored.decode(stored, &mut floats);
+                self.format.encode(&floats, out);
+            }
+            let end = (row + 1) * row_bytes;
+            if end % RELEASE_BYTES < row_bytes {
+                self.tensor.release(end.saturating_sub(RELEASE_BYTES + row_bytes)..end);
+            }
+        }
+    }
+}

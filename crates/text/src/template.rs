@@ -1,0 +1,100 @@
+//! Jinja chat templates, rendered as transformers renders them.
+
+use blockdraft_formats::Checkpoint;
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{Environment, Error, ErrorKind, context};
+
+use crate::TextError;
+use crate::tojson::tojson;
+use crate::tokenizer::special_token;
+
+/// Instructions that one rendering may run, so that a broken template cannot hang.
+const FUEL: u64 = 20_000_000;
+
+/// One turn of a conversation.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Message {
+    /// `system`, `user` or `assistant`.
+    pub role: String,
+    /// What was said.
+    pub content: String,
+}
+
+impl Message {
+    /// A turn of text.
+    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
+        Message { role: role.into(), content: content.into() }
+    }
+}
+
+/// A model's chat template.
+#[derive(Clone, Debug)]
+pub struct ChatTemplate {
+    file: String,
+    source: String,
+    bos_token: String,
+    eos_token: String,
+}
+
+impl ChatTemplate {
+    /// Reads the template, if the checkpoint has one. Mistakes in it show when it is rendered.
+    pub fn load(checkpoint: &Checkpoint) -> Result<Option<ChatTemplate>, TextError> {
+        let Some((file, source)) = find_source(checkpoint)? else { return Ok(None) };
+        let token =
+            |role| special_token(checkpoint, role).map(|text| text.unwrap_or_default().to_owned());
+        Ok(Some(ChatTemplate { file, source, bos_token: token("bos")?, eos_token: token("eos")? }))
+    }
+
+    /// The prompt that asks for the assistant's next turn.
+    pub fn render(&self, messages: &[Message]) -> Result<String, TextError> {
+        let variables = context! {
+            messages => Serde(messages),
+            add_generation_prompt => true,
+            bos_token => self.bos_token.as_str(),
+            eos_token => self.eos_token.as_str(),
+        };
+        let rendered =
+            environment().and_then(|environment| environment.render_str(&self.source, variables));
+        rendered.map_err(|error| TextError::Template {
+            file: self.file.clone(),
+            cause: error.to_string(),
+        })
+    }
+}
+
+fn find_source(checkpoint: &Checkpoint) -> Result<Option<(String, String)>, TextError> {
+    if let Some(found) = checkpoint.text_file("chat_template.jinja")? {
+        return Ok(Some(found));
+    }
+    let (settings, key) = match checkpoint.settings("tokenizer_config.json") {
+        Some(settings) => (settings, "chat_template"),
+        None => (checkpoint.config()?, "tokenizer.chat_template"),
+    };
+    let source =
+        match settings.get::<&serde_json::Value>(key)?.and_then(serde_json::Value::as_array) {
+            Some(named) => named
+                .iter()
+                .find(|entry| entry["name"] == "default")
+                .and_then(|entry| entry["template"].as_str()),
+            None => settings.get(key)?,
+        };
+    Ok(source.map(|source| (settings.file().to_owned(), source.to_owned())))
+}
+
+fn environment() -> Result<Environment<'static>, Error> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_fuel(Some(FUEL));
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_filter("tojson", tojson);
+    environment.add_function("raise_exception", |message: String| -> Result<String, Error> {
+        Err(Error::new(ErrorKind::InvalidOperation, message))
+    });
+    environment.add_function("strftime_now", |format: &str| {
+        let now = jiff::fmt::strtime::format(format, &jiff::Zoned::now());
+        now.map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
+    });
+    Ok(environment)
+}
