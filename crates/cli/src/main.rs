@@ -1,1 +1,63 @@
-fn main() {}
+//! The `blockdraft` command.
+
+mod bundled;
+mod commands;
+mod hub;
+mod input;
+mod model_args;
+mod output;
+mod request_args;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use commands::{bench, chat, generate, inspect, perplexity, tokenize};
+
+/// Lossless speculative decoding: the same tokens as plain decoding, sooner.
+#[derive(Parser)]
+#[command(name = "blockdraft", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answer one prompt.
+    Generate(generate::Args),
+    /// Hold a conversation, a line at a time.
+    Chat(chat::Args),
+    /// Print the token ids of raw text.
+    Tokenize(tokenize::Args),
+    /// Describe a checkpoint: its architecture, tensors, types and sizes.
+    Inspect(inspect::Args),
+    /// Measure how well a model predicts a text.
+    Perplexity(perplexity::Args),
+    /// Measure speed.
+    #[command(subcommand)]
+    Bench(bench::Command),
+}
+
+/// A mistake in the command line that the parser cannot see. It exits with status 2, as those do.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Usage(String);
+
+fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Generate(args) => generate::run(args),
+        Command::Chat(args) => chat::run(args),
+        Command::Tokenize(args) => tokenize::run(args),
+        Command::Inspect(args) => inspect::run(args),
+        Command::Perplexity(args) => perplexity::run(args),
+        Command::Bench(command) => bench::run(command),
+    };
+    match result {
+        Err(error) if !output::is_closed_pipe(&error) => {
+            output::note(format_args!("error: {error:#}"));
+            ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}

@@ -1,1 +1,30 @@
-//! x
+//! Lossless speculative decoding: load a model and a drafter, and generate.
+//!
+//! Each step drafts a tree of guesses, runs the target once over all of them, keeps the path that
+//! the target itself would have sampled, and drops the rest. The tokens are those of plain decoding.
+//!
+//! ```
+#![doc = include_str!("../examples/generate.rs")]
+//! ```
+
+mod builder;
+mod decoder;
+mod engine;
+mod error;
+mod measure;
+mod reply;
+mod request;
+
+pub use blockdraft_backend::{KvFormat, Profile};
+pub use blockdraft_cpu::Isa;
+pub use blockdraft_formats::Checkpoint;
+pub use blockdraft_models::{ModelConfig, Quantization, fingerprint};
+pub use blockdraft_quant::Format;
+pub use blockdraft_text::{ChatTemplate, Message, Tokenizer};
+pub use blockdraft_verify::{Sampling, Tree};
+pub use builder::EngineBuilder;
+pub use engine::Engine;
+pub use error::Error;
+pub use measure::{Pass, Perplexity};
+pub use reply::{Finish, Reply, StepRecord};
+pub use request::{Request, Shape};

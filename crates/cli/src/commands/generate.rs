@@ -1,0 +1,53 @@
+//! `blockdraft generate`
+
+use anyhow::{Context, Result};
+use blockdraft_runtime::Message;
+
+use crate::input::{TextArgs, chat_prompt};
+use crate::model_args::ModelArgs;
+use crate::output::answer;
+use crate::request_args::RequestArgs;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    text: TextArgs,
+    /// Token ids, separated by commas. They never go through the chat template.
+    #[arg(long, value_name = "IDS", group = "input", value_parser = ids)]
+    prompt_ids: Option<Ids>,
+    /// Continue the text as it is, without the chat template.
+    #[arg(long)]
+    raw: bool,
+    /// A system message to put before the prompt.
+    #[arg(long, value_name = "TEXT", conflicts_with_all = ["raw", "prompt_ids"])]
+    system: Option<String>,
+    /// Print one JSON object in place of the text.
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    request: RequestArgs,
+}
+
+#[derive(Clone)]
+struct Ids(Vec<u32>);
+
+fn ids(list: &str) -> Result<Ids> {
+    let id = |text: &str| text.trim().parse().ok().with_context(|| format!("`{text}` is not a token id"));
+    list.split(',').map(id).collect::<Result<_>>().map(Ids)
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    let text = args.text.read()?;
+    let (mut loaded, mut request) = args.request.prepare(&args.model)?;
+    request.prompt = match args.prompt_ids {
+        Some(Ids(ids)) => ids,
+        None if args.raw => loaded.engine.tokenizer().encode_document(&text),
+        None => {
+            let system = args.system.map(|system| Message::new("system", system));
+            chat_prompt(&loaded.engine, &Vec::from_iter(system.into_iter().chain([Message::new("user", text)])))?
+        }
+    };
+    answer(&mut loaded.engine, &request, &loaded.drafters, args.json).map(drop)
+}

@@ -1,0 +1,8 @@
+//! One module for each subcommand.
+
+pub(crate) mod bench;
+pub(crate) mod chat;
+pub(crate) mod generate;
+pub(crate) mod inspect;
+pub(crate) mod perplexity;
+pub(crate) mod tokenize;

@@ -1,0 +1,64 @@
+//! Text and tokens from the command line.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail};
+use blockdraft_runtime::{Engine, Message};
+
+/// Far more than any context holds, and little enough to refuse an endless file quickly.
+const MAX_FILE_BYTES: u64 = 256 << 20;
+
+#[derive(clap::Args)]
+#[group(id = "input", required = true, multiple = false)]
+pub(crate) struct TextArgs {
+    /// The text.
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// A file that holds the text; `-` is standard input.
+    #[arg(long, value_name = "FILE")]
+    prompt_file: Option<PathBuf>,
+}
+
+impl TextArgs {
+    pub(crate) fn read(self) -> Result<String> {
+        match self.prompt_file {
+            Some(path) => read_text(&path).with_context(|| format!("cannot read {}", path.display())),
+            None => Ok(self.prompt.unwrap_or_default()),
+        }
+    }
+}
+
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let source: Box<dyn Read> = if path == "-" { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
+    let mut bytes = Vec::new();
+    if source.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES {
+        bail!("it is larger than {} MiB", MAX_FILE_BYTES >> 20);
+    }
+    decode(&bytes)
+}
+
+/// UTF-8, or UTF-16 with a byte order mark, as Windows tools write it. The mark is dropped.
+fn decode(bytes: &[u8]) -> Result<String> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (units, odd) = bytes.as_chunks();
+        let text = String::from_utf16(&Vec::from_iter(units.iter().copied().map(unit)));
+        text.ok().filter(|_| odd.is_empty()).context("it starts as UTF-16, but is not valid UTF-16")
+    };
+    match bytes {
+        [0xff, 0xfe, 0, 0, ..] => bail!("it is UTF-32; save it as UTF-8"),
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        _ => match str::from_utf8(bytes) {
+            Ok(text) => Ok(text.strip_prefix('\u{feff}').unwrap_or(text).to_owned()),
+            Err(error) => Err(anyhow!("it is not UTF-8, from byte {} on", error.valid_up_to())),
+        },
+    }
+}
+
+/// The tokens that ask for the assistant's next turn.
+pub(crate) fn chat_prompt(engine: &Engine, messages: &[Message]) -> Result<Vec<u32>> {
+    let name = &engine.config().name;
+    let template = engine.template().with_context(|| format!("{name} has no chat template; use `generate --raw`"))?;
+    Ok(engine.tokenizer().encode(&template.render(messages)?))
+}

@@ -1,0 +1,127 @@
+//! The flags that choose and load a model and its drafter.
+
+use anyhow::{Result, bail};
+use blockdraft_runtime::{Checkpoint, Engine, Isa, KvFormat, Quantization};
+use clap::builder::RangedU64ValueParser;
+
+use crate::output::{note, size};
+use crate::{Usage, bundled, hub};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+pub(crate) struct ModelArgs {
+    /// A GGUF file, a checkpoint folder, or a hub id such as owner/repo or owner/repo:Q4_K_M.
+    #[arg(long, value_name = "MODEL", default_value = bundled::TARGET)]
+    model: String,
+    /// The drafter: auto (the bundled one, if it was trained for this model), none, bundled, a path or a hub id.
+    #[arg(long, value_name = "DRAFTER")]
+    draft: Vec<String>,
+    /// Quantize float weights on load: none, q8_0, q4_0, q4_1, q5_0, q5_1, q4_k, q5_k, q6_k, f16 or
+    /// bf16 [default: q8_0 for safetensors; a GGUF stays as it is]
+    #[arg(long, value_name = "FORMAT", value_parser = quantization)]
+    quant: Option<Quantization>,
+    /// The format of the KV cache: f32, f16 or q8_0.
+    #[arg(long, value_name = "FORMAT", default_value_t)]
+    kv: KvFormat,
+    /// The most tokens in a prompt and its reply together [default: the trained length]
+    #[arg(long, value_name = "N", value_parser = within(1, i32::MAX as u64))]
+    context: Option<usize>,
+    /// Where to run.
+    #[arg(long, value_enum, default_value = "auto")]
+    device: Device,
+    /// CPU threads [default: one for each physical core]
+    #[arg(long, value_name = "N", value_parser = within(1, 1024))]
+    threads: Option<usize>,
+    /// CPU kernels: scalar, avx2 or avx512-vnni [default: the fastest that this CPU has]
+    #[arg(long)]
+    isa: Option<Isa>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Device {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+pub(crate) fn within(least: u64, most: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(least..=most)
+}
+
+fn quantization(name: &str) -> Result<Quantization> {
+    Ok(if name.eq_ignore_ascii_case("none") { Quantization::None } else { Quantization::To(name.parse()?) })
+}
+
+pub(crate) struct Loaded {
+    pub(crate) engine: Engine,
+    /// The drafters in use, as the command line named them.
+    pub(crate) drafters: Vec<String>,
+    /// Whether `--draft none` was given.
+    pub(crate) declined_drafting: bool,
+}
+
+impl ModelArgs {
+    /// The same flags, for a command that drafts only if a drafter is named.
+    pub(crate) fn plain_by_default(mut self) -> Self {
+        if self.draft.is_empty() {
+            self.draft.push("none".to_owned());
+        }
+        self
+    }
+
+    pub(crate) fn load(&self) -> Result<Loaded> {
+        if self.device == Device::Cuda {
+            bail!("this build has no CUDA backend; use --device cpu");
+        }
+        let choice = self.draft_choice()?;
+        let target = hub::open(&self.model)?;
+        let drafter = match choice {
+            "none" => None,
+            "auto" => bundled::was_trained_for(&target)?.then_some(bundled::NAME),
+            named => Some(named),
+        };
+        let checkpoint = drafter.map(open_checkpoint).transpose()?;
+
+        let mut builder = Engine::builder(&target).kv(self.kv).quantization(self.quant.unwrap_or_default());
+        if let Some(checkpoint) = &checkpoint {
+            builder = builder.drafter(checkpoint);
+        }
+        if let Some(context) = self.context {
+            builder = builder.context(context);
+        }
+        if let Some(threads) = self.threads {
+            builder = builder.threads(threads);
+        }
+        let engine = builder.isa(self.isa.unwrap_or_else(Isa::best)).build()?;
+
+        let weights: Vec<_> = engine.weight_bytes().iter().map(|&(format, bytes)| format!("{} of {format}", size(bytes))).collect();
+        note(format_args!("model: {}, {}, on cpu ({})", self.model, weights.join(" and "), engine.device_description()));
+        if choice == bundled::NAME && !bundled::was_trained_for(&target)? {
+            note(format_args!("warning: the bundled drafter was trained for {}, and may guess badly here", bundled::TARGET));
+        }
+        if self.context.is_some_and(|context| context > engine.config().context) {
+            note(format_args!("warning: the model was trained on contexts of at most {} tokens", engine.config().context));
+        }
+        Ok(Loaded { engine, drafters: Vec::from_iter(drafter.map(str::to_owned)), declined_drafting: choice == "none" })
+    }
+
+    fn draft_choice(&self) -> Result<&str> {
+        let choice = self.draft.first().map_or("auto", String::as_str);
+        let others = || self.draft.iter().filter(|&other| other != choice);
+        if self.draft.iter().any(|name| name == "none") && others().next().is_some() {
+            bail!(Usage("--draft none cannot be combined with a drafter".to_owned()));
+        }
+        if let Some(kind) = self.draft.iter().find(|name| ["lookup", "mtp"].contains(&name.as_str())) {
+            bail!("--draft {kind} is not supported: the only kind of drafter is DFlash2");
+        }
+        if let Some(other) = others().next() {
+            bail!("only one drafter can run at a time, but both {choice} and {other} were given");
+        }
+        Ok(choice)
+    }
+}
+
+/// Opens the bundled drafter, a path or a hub id.
+pub(crate) fn open_checkpoint(name: &str) -> Result<Checkpoint> {
+    if name == bundled::NAME { bundled::open() } else { hub::open(name) }
+}

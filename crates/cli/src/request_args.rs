@@ -1,0 +1,103 @@
+//! The flags that shape a reply.
+
+use anyhow::{Result, bail};
+use blockdraft_runtime::{Request, Sampling, Shape};
+
+use crate::Usage;
+use crate::model_args::{Loaded, ModelArgs};
+use crate::output::note;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Reply")]
+pub(crate) struct RequestArgs {
+    /// The most tokens to generate [default: until the context is full]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// End the reply just before this text. Repeatable.
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    stop: Vec<String>,
+    /// Carry on past an end token.
+    #[arg(long)]
+    ignore_eos: bool,
+    /// 0 is greedy. This and the next four default to the model's own settings, if it has any.
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    temperature: Option<f32>,
+    /// Sample from the K likeliest tokens; 0 is off.
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Sample from the likeliest tokens that total P; 1 is off.
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    top_p: Option<f32>,
+    /// Sample from tokens at least P times as likely as the likeliest; 0 is off.
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    min_p: Option<f32>,
+    /// Weaken the logits of tokens in the prompt or reply by this factor; 1 is off.
+    #[arg(long, value_name = "X", allow_negative_numbers = true, alias = "repeat-penalty")]
+    repetition_penalty: Option<f32>,
+    /// Subtract this from the logits of tokens in the reply.
+    #[arg(long, value_name = "X", allow_negative_numbers = true, default_value_t = 0.0)]
+    presence_penalty: f32,
+    /// Subtract this for each time that a token occurs in the reply.
+    #[arg(long, value_name = "X", allow_negative_numbers = true, default_value_t = 0.0)]
+    frequency_penalty: f32,
+    /// Fixes a sampled reply [default: random]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// Rows per verify pass, the anchor included: auto or a number.
+    #[arg(long, value_name = "N", default_value = "auto", value_parser = width)]
+    width: Width,
+    /// The shape of a draft [default: chain]
+    #[arg(long, value_parser = ["chain", "tree"])]
+    shape: Option<String>,
+    /// Report each step's draft, and how much of it was accepted.
+    #[arg(long)]
+    trace: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Width(Option<usize>);
+
+fn width(text: &str) -> Result<Width> {
+    match text.parse() {
+        Ok(width @ 1..=Request::MAX_WIDTH) => Ok(Width(Some(width))),
+        _ if text == "auto" => Ok(Width(None)),
+        _ => bail!("it must be auto, or from 1 to {}", Request::MAX_WIDTH),
+    }
+}
+
+impl RequestArgs {
+    /// Loads the model, says how it will speculate, and returns a request that lacks only its prompt.
+    pub(crate) fn prepare(self, model: &ModelArgs) -> Result<(Loaded, Request)> {
+        self.over(&Sampling::default()).validate().map_err(|error| Usage(error.to_string()))?;
+        let loaded = model.load()?;
+        let mut request = Request::new(Vec::new());
+        request.sampling = self.over(loaded.engine.recommended_sampling());
+        (request.max_tokens, request.stops, request.ignore_eos) = (self.max_tokens, self.stop, self.ignore_eos);
+        request.width = self.width.0.filter(|_| !loaded.declined_drafting);
+        request.shape = self.shape.map(|shape| if shape == "tree" { Shape::Tree } else { Shape::Chain });
+        request.trace = self.trace;
+
+        let (shape, width) = loaded.engine.speculation(&request)?;
+        let shape = if shape == Shape::Tree { "tree" } else { "chain" };
+        note(match loaded.drafters.first() {
+            Some(drafter) => format!("speculation: {drafter}, {shape} of width {width}"),
+            None if loaded.declined_drafting => "speculation: off".to_owned(),
+            None => "speculation: off, as no drafter is bundled for this model; name one with --draft".to_owned(),
+        });
+        Ok((loaded, request))
+    }
+
+    fn over(&self, defaults: &Sampling) -> Sampling {
+        let mut sampling = defaults.clone();
+        sampling.temperature = self.temperature.unwrap_or(defaults.temperature);
+        sampling.top_k = self.top_k.unwrap_or(defaults.top_k);
+        sampling.top_p = self.top_p.unwrap_or(defaults.top_p);
+        sampling.min_p = self.min_p.unwrap_or(defaults.min_p);
+        sampling.repetition_penalty = self.repetition_penalty.unwrap_or(defaults.repetition_penalty);
+        (sampling.presence_penalty, sampling.frequency_penalty) = (self.presence_penalty, self.frequency_penalty);
+        // 32 bits, which every JSON reader keeps exactly.
+        let random = || if sampling.temperature > 0.0 { fastrand::u32(..).into() } else { 0 };
+        sampling.seed = self.seed.unwrap_or_else(random);
+        sampling
+    }
+}

@@ -1,0 +1,158 @@
+//! The parts of a step, for one sequence on any backend.
+
+use blockdraft_backend::{Backend, Profile};
+use blockdraft_draft::{Accepted, Anchor, Drafter};
+use blockdraft_formats::Checkpoint;
+use blockdraft_models::{Input, LoadOptions, Logits, Model, ModelConfig};
+use blockdraft_verify::{Lattice, Sampler, Step, Tree};
+
+use crate::error::Result;
+
+const SEQUENCE: usize = 0;
+
+/// Hides the backend's type from the engine.
+pub(crate) trait Decode: Send {
+    fn config(&self) -> &ModelConfig;
+    fn weight_bytes(&self) -> &[(&'static str, usize)];
+    fn cache_bytes(&self) -> usize;
+    /// The most positions that the drafter can draft, if there is one.
+    fn draft_depth(&self) -> Option<usize>;
+    /// The tokens that both caches hold.
+    fn committed(&self) -> &[u32];
+    fn truncate(&mut self, len: usize);
+    /// Has no positions if there is no drafter.
+    fn draft(&mut self, anchor: u32, depth: usize) -> Result<Lattice>;
+    /// Runs the target for its cache alone.
+    fn run(&mut self, tree: &Tree) -> Result<()>;
+    /// Runs the target, and samples after the last node.
+    fn sample_last(&mut self, tree: &Tree, sampler: &mut Sampler) -> Result<u32>;
+    /// Runs the target, and walks the tree.
+    fn verify(&mut self, tree: &Tree, sampler: &mut Sampler) -> Result<Vec<Step>>;
+    /// Runs the target, and returns every node's logits.
+    fn logits(&mut self, tree: &Tree) -> Result<Vec<f32>>;
+    /// Keeps a path of the tree that was run last, and passes it on to the drafter.
+    fn commit(&mut self, tree: &Tree, path: &[usize]) -> Result<()>;
+    fn start_profile(&mut self);
+    fn finish_profile(&mut self) -> Result<Profile>;
+}
+
+pub(crate) struct Decoder<B: Backend> {
+    model: Model<B>,
+    drafter: Option<Box<dyn Drafter<B>>>,
+    backend: B,
+    committed: Vec<u32>,
+}
+
+impl<B: Backend> Decoder<B> {
+    pub(crate) fn load(mut backend: B, target: &Checkpoint, drafter: Option<&Checkpoint>, options: LoadOptions) -> Result<Self> {
+        // The drafter goes first, so that a misfit is refused before the long part of loading.
+        let drafter = drafter.map(|drafter| blockdraft_draft::load(&mut backend, drafter, target, options)).transpose()?;
+        Ok(Decoder { model: Model::load(&mut backend, target, options)?, drafter, backend, committed: Vec::new() })
+    }
+
+    fn forward(&mut self, tree: &Tree, logits: Logits) -> Result<(&mut B, &B::Buffer)> {
+        let taps = self.drafter.as_ref().map_or(&[][..], |drafter| drafter.taps());
+        let logits = self.model.forward(&mut self.backend, &[Input::new(SEQUENCE, tree, logits)], taps)?;
+        Ok((&mut self.backend, logits))
+    }
+}
+
+impl<B: Backend> Decode for Decoder<B> {
+    fn config(&self) -> &ModelConfig {
+        self.model.config()
+    }
+
+    fn weight_bytes(&self) -> &[(&'static str, usize)] {
+        self.model.weight_bytes()
+    }
+
+    fn cache_bytes(&self) -> usize {
+        self.model.cache_bytes()
+    }
+
+    fn draft_depth(&self) -> Option<usize> {
+        self.drafter.as_ref().map(|drafter| drafter.depth())
+    }
+
+    fn committed(&self) -> &[u32] {
+        &self.committed
+    }
+
+    fn truncate(&mut self, len: usize) {
+        self.committed.truncate(len);
+        self.model.truncate(SEQUENCE, len);
+        if let Some(drafter) = &mut self.drafter {
+            drafter.truncate(SEQUENCE, len);
+        }
+    }
+
+    fn draft(&mut self, anchor: u32, depth: usize) -> Result<Lattice> {
+        let Some(drafter) = &mut self.drafter else { return Ok(Lattice::new()) };
+        let anchors = [Anchor::new(SEQUENCE, anchor)];
+        Ok(drafter.draft(&mut self.backend, &self.model.as_target(), &anchors, depth)?.remove(0))
+    }
+
+    fn run(&mut self, tree: &Tree) -> Result<()> {
+        self.forward(tree, Logits::None).map(drop)
+    }
+
+    fn sample_last(&mut self, tree: &Tree, sampler: &mut Sampler) -> Result<u32> {
+        let (backend, logits) = self.forward(tree, Logits::Last)?;
+        let last = Tree::new(tree.tokens()[tree.width() - 1]);
+        Ok(backend.walk(logits, &mut [(&last, sampler)])?[0][0].token)
+    }
+
+    fn verify(&mut self, tree: &Tree, sampler: &mut Sampler) -> Result<Vec<Step>> {
+        let (backend, logits) = self.forward(tree, Logits::All)?;
+        Ok(backend.walk(logits, &mut [(tree, sampler)])?.remove(0))
+    }
+
+    fn logits(&mut self, tree: &Tree) -> Result<Vec<f32>> {
+        let (backend, logits) = self.forward(tree, Logits::All)?;
+        Ok(backend.read(logits)?)
+    }
+
+    fn commit(&mut self, tree: &Tree, path: &[usize]) -> Result<()> {
+        let tokens: Vec<u32> = path.iter().map(|&node| tree.tokens()[node]).collect();
+        self.model.commit(&mut self.backend, SEQUENCE, path)?;
+        if let Some(drafter) = &mut self.drafter {
+            drafter.extend(&mut self.backend, &self.model.as_target(), &[Accepted::new(SEQUENCE, &tokens, path)])?;
+        }
+        self.committed.extend(tokens);
+        Ok(())
+    }
+
+    fn start_profile(&mut self) {
+        self.backend.start_profile();
+    }
+
+    fn finish_profile(&mut self) -> Result<Profile> {
+        Ok(self.backend.finish_profile()?)
+    }
+}
+
+/// Prompt tokens per pass. More would not be faster, and would need more scratch.
+const PREFILL_ROWS: usize = 128;
+
+impl dyn Decode {
+    /// Keeps what the caches hold of the start of `tokens`, and returns its length. Rows have the
+    /// same bits in any pass, so reusing them changes nothing.
+    pub(crate) fn rewind_to(&mut self, tokens: &[u32]) -> usize {
+        let shared = self.committed().iter().zip(tokens).take_while(|(a, b)| a == b).count();
+        self.truncate(shared);
+        shared
+    }
+
+    /// Commits `tokens`, and samples the token after them if there is a sampler.
+    pub(crate) fn prefill(&mut self, tokens: &[u32], mut sampler: Option<&mut Sampler>) -> Result<Option<u32>> {
+        let (mut chunks, mut sampled) = (tokens.chunks(PREFILL_ROWS).map(Tree::chain).peekable(), None);
+        while let Some(chain) = chunks.next() {
+            match sampler.as_mut().filter(|_| chunks.peek().is_none()) {
+                Some(sampler) => sampled = Some(self.sample_last(&chain, sampler)?),
+                None => self.run(&chain)?,
+            }
+            self.commit(&chain, &Vec::from_iter(0..chain.width()))?;
+        }
+        Ok(sampled)
+    }
+}

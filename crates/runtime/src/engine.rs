@@ -1,0 +1,144 @@
+//! The decoding loop.
+
+use std::ops::ControlFlow;
+use std::time::Instant;
+
+use blockdraft_formats::Checkpoint;
+use blockdraft_models::ModelConfig;
+use blockdraft_text::{ChatTemplate, Tokenizer};
+use blockdraft_verify::{Sampler, Sampling, Tree};
+
+use crate::decoder::Decode;
+use crate::error::Result;
+use crate::reply::Writer;
+use crate::{EngineBuilder, Error, Reply, Request, Shape, StepRecord};
+
+/// The fastest chain in the measurements of docs/benchmarks.md.
+const DEFAULT_WIDTH: usize = 4;
+
+/// A loaded model, with its drafter if it has one. It serves one request at a time, and keeps that
+/// request's cache so that the next runs only what differs.
+pub struct Engine {
+    pub(crate) decoder: Box<dyn Decode>,
+    pub(crate) tokenizer: Tokenizer,
+    pub(crate) template: Option<ChatTemplate>,
+    pub(crate) sampling: Sampling,
+    pub(crate) device: String,
+    pub(crate) context: usize,
+}
+
+impl Engine {
+    /// Starts to load `target`.
+    pub fn builder(target: &Checkpoint) -> EngineBuilder<'_> {
+        EngineBuilder::new(target)
+    }
+
+    /// The target's dimensions.
+    pub fn config(&self) -> &ModelConfig {
+        self.decoder.config()
+    }
+
+    /// The target's tokenizer.
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    /// The target's chat template, if it has one.
+    pub fn template(&self) -> Option<&ChatTemplate> {
+        self.template.as_ref()
+    }
+
+    /// The sampling that the model's files recommend, else greedy.
+    pub fn recommended_sampling(&self) -> &Sampling {
+        &self.sampling
+    }
+
+    /// What it runs on, in words.
+    pub fn device_description(&self) -> &str {
+        &self.device
+    }
+
+    /// The bytes of the target's matrices in each format, most first.
+    pub fn weight_bytes(&self) -> &[(&'static str, usize)] {
+        self.decoder.weight_bytes()
+    }
+
+    /// The bytes that the target's cache has grown to.
+    pub fn cache_bytes(&self) -> usize {
+        self.decoder.cache_bytes()
+    }
+
+    /// The shape and the most rows of a request's verify passes. A chain cannot be longer than the
+    /// drafter's block.
+    pub fn speculation(&self, request: &Request) -> Result<(Shape, usize)> {
+        let (shape, depth) = (request.shape.unwrap_or(Shape::Chain), self.decoder.draft_depth());
+        let width = check_width(request.width.unwrap_or(if depth.is_some() { DEFAULT_WIDTH } else { 1 }))?;
+        match depth {
+            None if width > 1 => Err(Error::NoDrafter { width }),
+            Some(depth) if shape == Shape::Chain => Ok((shape, width.min(depth + 1))),
+            _ => Ok((shape, width)),
+        }
+    }
+
+    /// Generates a whole reply.
+    pub fn generate(&mut self, request: &Request) -> Result<Reply> {
+        self.stream(request, |_| ControlFlow::Continue(()))
+    }
+
+    /// Generates a reply, passing its text to `on_text` as it grows, in pieces that may be empty.
+    /// Breaking cancels the reply.
+    pub fn stream(&mut self, request: &Request, mut on_text: impl FnMut(&str) -> ControlFlow<()>) -> Result<Reply> {
+        let (prompt, (shape, width)) = (&request.prompt[..], self.speculation(request)?);
+        let (_, context) = prompt.split_last().ok_or(Error::EmptyPrompt)?;
+        self.config().check_tokens(prompt)?;
+        let limit = self.room_after(prompt.len())?.min(request.max_tokens.unwrap_or(usize::MAX));
+        let end_tokens = if request.ignore_eos { &[] } else { self.tokenizer.end_tokens() };
+        let mut writer = Writer::new(self.tokenizer.stream(&request.stops)?, end_tokens, limit, &mut on_text);
+        let mut sampler = Sampler::new(request.sampling.clone(), prompt)?;
+        if writer.finished() {
+            return Ok(writer.into_reply());
+        }
+
+        let (decoder, started) = (&mut *self.decoder, Instant::now());
+        let fresh = &prompt[decoder.rewind_to(context)..];
+        let first = decoder.prefill(fresh, Some(&mut sampler))?;
+        (writer.reply.prefilled, writer.reply.prefill_time) = (fresh.len(), started.elapsed());
+        writer.extend(first);
+
+        let started = Instant::now();
+        while !writer.finished() {
+            let (anchor, drafting) = (writer.reply.tokens[writer.reply.tokens.len() - 1], Instant::now());
+            let tree = match shape {
+                _ if width == 1 => Tree::new(anchor),
+                Shape::Chain => decoder.draft(anchor, width - 1)?.chain(anchor, width, &sampler),
+                Shape::Tree => decoder.draft(anchor, width - 1)?.tree(anchor, width, &sampler),
+            };
+            let verifying = Instant::now();
+            let steps = decoder.verify(&tree, &mut sampler)?;
+            writer.reply.verify_time += verifying.elapsed();
+
+            let taken = writer.extend(steps.iter().map(|step| step.token));
+            let committing = Instant::now();
+            decoder.commit(&tree, &Vec::from_iter(steps[..taken].iter().map(|step| step.node)))?;
+            let reply = &mut writer.reply;
+            if decoder.draft_depth().is_some() {
+                // Nearly all of a commit is the drafter taking in the new rows.
+                reply.draft_time += verifying - drafting + committing.elapsed();
+            }
+            reply.steps += 1;
+            reply.rows += tree.width();
+            reply.trace.extend(request.trace.then(|| StepRecord { tree, accepted: taken - 1 }));
+        }
+        writer.reply.decode_time = started.elapsed();
+        Ok(writer.into_reply())
+    }
+
+    pub(crate) fn room_after(&self, tokens: usize) -> Result<usize> {
+        self.context.checked_sub(tokens).ok_or(Error::ContextFull { tokens, context: self.context })
+    }
+}
+
+pub(crate) fn check_width(width: usize) -> Result<usize> {
+    let most = Request::MAX_WIDTH;
+    if (1..=most).contains(&width) { Ok(width) } else { Err(Error::Width { width, most }) }
+}
