@@ -1,1 +1,72 @@
-fn main() {}
+//! The matmul kernels, on the MLP of a 27B model.
+//!
+//! `cargo bench -p blockdraft-benches --bench matmul -- Q4_K/8` runs one case. Each iteration reads
+//! several times the last cache level, so one row shows memory speed and many show arithmetic.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use blockdraft_parallel::{Isa, ThreadPool};
+use blockdraft_quant::{Arena, Encoded, Format, Matmul, MatrixSource, Packed};
+use blockdraft_testkit::random_floats;
+use criterion::{
+    BenchmarkId, Criterion, SamplingMode, Throughput, criterion_group, criterion_main,
+};
+
+const OUTPUTS: usize = 17_408;
+const INPUTS: usize = 5_120;
+const BYTES_READ: usize = 256 << 20;
+
+/// One random row, repeated: no kernel's time depends on the values.
+struct Repeated(Encoded);
+
+impl MatrixSource for Repeated {
+    fn format(&self) -> Format {
+        self.0.format()
+    }
+
+    fn shape(&self) -> (usize, usize) {
+        (OUTPUTS, INPUTS)
+    }
+
+    fn read(&self, _: Range<usize>, bytes: &mut [u8]) {
+        bytes.chunks_mut(self.format().bytes_for(INPUTS)).for_each(|row| self.0.read(0..1, row));
+    }
+}
+
+fn matmul(criterion: &mut Criterion) {
+    let (pool, mut matmul) =
+        (ThreadPool::new(ThreadPool::default_threads()).unwrap(), Matmul::new(Isa::best()));
+    for &format in Format::ALL {
+        let (source, mut arena) = (
+            Repeated(Encoded::from_floats(format, &random_floats(1, INPUTS), INPUTS)),
+            Arena::new(),
+        );
+        let (matrix_bytes, mut matrices) = (format.bytes_for(OUTPUTS * INPUTS), Vec::new());
+        let count = BYTES_READ.div_ceil(matrix_bytes);
+        let mut group = criterion.benchmark_group(format.name());
+        group.sampling_mode(SamplingMode::Flat);
+        for rows in [1, 4, 8, 16, 32] {
+            let (x, mut y) = (random_floats(2, rows * INPUTS), vec![0.0; rows * OUTPUTS]);
+            // An element is a multiply-add.
+            let (elements, bytes) =
+                ((count * rows * OUTPUTS * INPUTS) as u64, (count * matrix_bytes) as u64);
+            group.throughput(Throughput::ElementsAndBytes { elements, bytes });
+            group.bench_function(BenchmarkId::from_parameter(rows), |bencher| {
+                matrices.resize_with(count, || Packed::new(&source, &mut arena, &pool).unwrap());
+                bencher.iter(|| {
+                    matrices
+                        .iter()
+                        .for_each(|matrix| matmul.multiply(&pool, &x, &mut [(matrix, &mut y)]))
+                });
+            });
+        }
+    }
+}
+
+criterion_group! {
+    name = benches;
+    config = Criterion::default().sample_size(10).warm_up_time(Duration::from_millis(200)).measurement_time(Duration::from_secs(1));
+    targets = matmul
+}
+criterion_main!(benches);

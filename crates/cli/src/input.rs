@@ -23,14 +23,17 @@ pub(crate) struct TextArgs {
 impl TextArgs {
     pub(crate) fn read(self) -> Result<String> {
         match self.prompt_file {
-            Some(path) => read_text(&path).with_context(|| format!("cannot read {}", path.display())),
+            Some(path) => {
+                read_text(&path).with_context(|| format!("cannot read {}", path.display()))
+            }
             None => Ok(self.prompt.unwrap_or_default()),
         }
     }
 }
 
 pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let source: Box<dyn Read> = if path == "-" { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
+    let source: Box<dyn Read> =
+        if path == "-" { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
     let mut bytes = Vec::new();
     if source.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES {
         bail!("it is larger than {} MiB", MAX_FILE_BYTES >> 20);
@@ -59,6 +62,8 @@ fn decode(bytes: &[u8]) -> Result<String> {
 /// The tokens that ask for the assistant's next turn.
 pub(crate) fn chat_prompt(engine: &Engine, messages: &[Message]) -> Result<Vec<u32>> {
     let name = &engine.config().name;
-    let template = engine.template().with_context(|| format!("{name} has no chat template; use `generate --raw`"))?;
+    let template = engine
+        .template()
+        .with_context(|| format!("{name} has no chat template; use `generate --raw`"))?;
     Ok(engine.tokenizer().encode(&template.render(messages)?))
 }

@@ -49,7 +49,11 @@ pub(crate) fn within(least: u64, most: u64) -> RangedU64ValueParser<usize> {
 }
 
 fn quantization(name: &str) -> Result<Quantization> {
-    Ok(if name.eq_ignore_ascii_case("none") { Quantization::None } else { Quantization::To(name.parse()?) })
+    Ok(if name.eq_ignore_ascii_case("none") {
+        Quantization::None
+    } else {
+        Quantization::To(name.parse()?)
+    })
 }
 
 pub(crate) struct Loaded {
@@ -82,7 +86,8 @@ impl ModelArgs {
         };
         let checkpoint = drafter.map(open_checkpoint).transpose()?;
 
-        let mut builder = Engine::builder(&target).kv(self.kv).quantization(self.quant.unwrap_or_default());
+        let mut builder =
+            Engine::builder(&target).kv(self.kv).quantization(self.quant.unwrap_or_default());
         if let Some(checkpoint) = &checkpoint {
             builder = builder.drafter(checkpoint);
         }
@@ -94,15 +99,34 @@ impl ModelArgs {
         }
         let engine = builder.isa(self.isa.unwrap_or_else(Isa::best)).build()?;
 
-        let weights: Vec<_> = engine.weight_bytes().iter().map(|&(format, bytes)| format!("{} of {format}", size(bytes))).collect();
-        note(format_args!("model: {}, {}, on cpu ({})", self.model, weights.join(" and "), engine.device_description()));
+        let weights: Vec<_> = engine
+            .weight_bytes()
+            .iter()
+            .map(|&(format, bytes)| format!("{} of {format}", size(bytes)))
+            .collect();
+        note(format_args!(
+            "model: {}, {}, on cpu ({})",
+            self.model,
+            weights.join(" and "),
+            engine.device_description()
+        ));
         if choice == bundled::NAME && !bundled::was_trained_for(&target)? {
-            note(format_args!("warning: the bundled drafter was trained for {}, and may guess badly here", bundled::TARGET));
+            note(format_args!(
+                "warning: the bundled drafter was trained for {}, and may guess badly here",
+                bundled::TARGET
+            ));
         }
         if self.context.is_some_and(|context| context > engine.config().context) {
-            note(format_args!("warning: the model was trained on contexts of at most {} tokens", engine.config().context));
+            note(format_args!(
+                "warning: the model was trained on contexts of at most {} tokens",
+                engine.config().context
+            ));
         }
-        Ok(Loaded { engine, drafters: Vec::from_iter(drafter.map(str::to_owned)), declined_drafting: choice == "none" })
+        Ok(Loaded {
+            engine,
+            drafters: Vec::from_iter(drafter.map(str::to_owned)),
+            declined_drafting: choice == "none",
+        })
     }
 
     fn draft_choice(&self) -> Result<&str> {
@@ -111,7 +135,9 @@ impl ModelArgs {
         if self.draft.iter().any(|name| name == "none") && others().next().is_some() {
             bail!(Usage("--draft none cannot be combined with a drafter".to_owned()));
         }
-        if let Some(kind) = self.draft.iter().find(|name| ["lookup", "mtp"].contains(&name.as_str())) {
+        if let Some(kind) =
+            self.draft.iter().find(|name| ["lookup", "mtp"].contains(&name.as_str()))
+        {
             bail!("--draft {kind} is not supported: the only kind of drafter is DFlash2");
         }
         if let Some(other) = others().next() {

@@ -26,7 +26,12 @@ pub(crate) fn size(bytes: usize) -> impl Display {
 }
 
 /// Generates a reply and prints it: as text while it grows, or as one JSON object at the end.
-pub(crate) fn answer(engine: &mut Engine, request: &Request, drafters: &[String], as_json: bool) -> Result<Reply> {
+pub(crate) fn answer(
+    engine: &mut Engine,
+    request: &Request,
+    drafters: &[String],
+    as_json: bool,
+) -> Result<Reply> {
     let reply;
     if as_json {
         reply = engine.generate(request)?;
@@ -40,7 +45,11 @@ pub(crate) fn answer(engine: &mut Engine, request: &Request, drafters: &[String]
         written.context("cannot write to stdout")?;
         print("")?;
         for step in &reply.trace {
-            note(format_args!("drafted {:?}, accepted {}", &step.tree.tokens()[1..], step.accepted));
+            note(format_args!(
+                "drafted {:?}, accepted {}",
+                &step.tree.tokens()[1..],
+                step.accepted
+            ));
         }
     }
     note(format_args!(

@@ -72,9 +72,11 @@ impl RequestArgs {
         let loaded = model.load()?;
         let mut request = Request::new(Vec::new());
         request.sampling = self.over(loaded.engine.recommended_sampling());
-        (request.max_tokens, request.stops, request.ignore_eos) = (self.max_tokens, self.stop, self.ignore_eos);
+        (request.max_tokens, request.stops, request.ignore_eos) =
+            (self.max_tokens, self.stop, self.ignore_eos);
         request.width = self.width.0.filter(|_| !loaded.declined_drafting);
-        request.shape = self.shape.map(|shape| if shape == "tree" { Shape::Tree } else { Shape::Chain });
+        request.shape =
+            self.shape.map(|shape| if shape == "tree" { Shape::Tree } else { Shape::Chain });
         request.trace = self.trace;
 
         let (shape, width) = loaded.engine.speculation(&request)?;
@@ -82,7 +84,10 @@ impl RequestArgs {
         note(match loaded.drafters.first() {
             Some(drafter) => format!("speculation: {drafter}, {shape} of width {width}"),
             None if loaded.declined_drafting => "speculation: off".to_owned(),
-            None => "speculation: off, as no drafter is bundled for this model; name one with --draft".to_owned(),
+            None => {
+                "speculation: off, as no drafter is bundled for this model; name one with --draft"
+                    .to_owned()
+            }
         });
         Ok((loaded, request))
     }
@@ -93,8 +98,10 @@ impl RequestArgs {
         sampling.top_k = self.top_k.unwrap_or(defaults.top_k);
         sampling.top_p = self.top_p.unwrap_or(defaults.top_p);
         sampling.min_p = self.min_p.unwrap_or(defaults.min_p);
-        sampling.repetition_penalty = self.repetition_penalty.unwrap_or(defaults.repetition_penalty);
-        (sampling.presence_penalty, sampling.frequency_penalty) = (self.presence_penalty, self.frequency_penalty);
+        sampling.repetition_penalty =
+            self.repetition_penalty.unwrap_or(defaults.repetition_penalty);
+        (sampling.presence_penalty, sampling.frequency_penalty) =
+            (self.presence_penalty, self.frequency_penalty);
         // 32 bits, which every JSON reader keeps exactly.
         let random = || if sampling.temperature > 0.0 { fastrand::u32(..).into() } else { 0 };
         sampling.seed = self.seed.unwrap_or_else(random);

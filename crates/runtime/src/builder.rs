@@ -24,7 +24,14 @@ pub struct EngineBuilder<'a> {
 
 impl<'a> EngineBuilder<'a> {
     pub(crate) fn new(target: &'a Checkpoint) -> Self {
-        EngineBuilder { target, drafter: None, options: LoadOptions::default(), context: None, threads: None, isa: Isa::best() }
+        EngineBuilder {
+            target,
+            drafter: None,
+            options: LoadOptions::default(),
+            context: None,
+            threads: None,
+            isa: Isa::best(),
+        }
     }
 
     /// Speculates with this drafter. Building fails if it does not fit the target.
@@ -68,8 +75,17 @@ impl<'a> EngineBuilder<'a> {
             tokenizer: Tokenizer::load(self.target)?,
             template: ChatTemplate::load(self.target)?,
             sampling: recommended_sampling(self.target)?,
-            decoder: Box::new(Decoder::load(Cpu::new(self.isa, threads)?, self.target, self.drafter, self.options)?),
-            device: format!("{}, {threads} thread{}", self.isa, if threads == 1 { "" } else { "s" }),
+            decoder: Box::new(Decoder::load(
+                Cpu::new(self.isa, threads)?,
+                self.target,
+                self.drafter,
+                self.options,
+            )?),
+            device: format!(
+                "{}, {threads} thread{}",
+                self.isa,
+                if threads == 1 { "" } else { "s" }
+            ),
             context,
         })
     }

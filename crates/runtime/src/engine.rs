@@ -72,7 +72,8 @@ impl Engine {
     /// drafter's block.
     pub fn speculation(&self, request: &Request) -> Result<(Shape, usize)> {
         let (shape, depth) = (request.shape.unwrap_or(Shape::Chain), self.decoder.draft_depth());
-        let width = check_width(request.width.unwrap_or(if depth.is_some() { DEFAULT_WIDTH } else { 1 }))?;
+        let width =
+            check_width(request.width.unwrap_or(if depth.is_some() { DEFAULT_WIDTH } else { 1 }))?;
         match depth {
             None if width > 1 => Err(Error::NoDrafter { width }),
             Some(depth) if shape == Shape::Chain => Ok((shape, width.min(depth + 1))),
@@ -87,13 +88,18 @@ impl Engine {
 
     /// Generates a reply, passing its text to `on_text` as it grows, in pieces that may be empty.
     /// Breaking cancels the reply.
-    pub fn stream(&mut self, request: &Request, mut on_text: impl FnMut(&str) -> ControlFlow<()>) -> Result<Reply> {
+    pub fn stream(
+        &mut self,
+        request: &Request,
+        mut on_text: impl FnMut(&str) -> ControlFlow<()>,
+    ) -> Result<Reply> {
         let (prompt, (shape, width)) = (&request.prompt[..], self.speculation(request)?);
         let (_, context) = prompt.split_last().ok_or(Error::EmptyPrompt)?;
         self.config().check_tokens(prompt)?;
         let limit = self.room_after(prompt.len())?.min(request.max_tokens.unwrap_or(usize::MAX));
         let end_tokens = if request.ignore_eos { &[] } else { self.tokenizer.end_tokens() };
-        let mut writer = Writer::new(self.tokenizer.stream(&request.stops)?, end_tokens, limit, &mut on_text);
+        let mut writer =
+            Writer::new(self.tokenizer.stream(&request.stops)?, end_tokens, limit, &mut on_text);
         let mut sampler = Sampler::new(request.sampling.clone(), prompt)?;
         if writer.finished() {
             return Ok(writer.into_reply());
@@ -107,7 +113,8 @@ impl Engine {
 
         let started = Instant::now();
         while !writer.finished() {
-            let (anchor, drafting) = (writer.reply.tokens[writer.reply.tokens.len() - 1], Instant::now());
+            let (anchor, drafting) =
+                (writer.reply.tokens[writer.reply.tokens.len() - 1], Instant::now());
             let tree = match shape {
                 _ if width == 1 => Tree::new(anchor),
                 Shape::Chain => decoder.draft(anchor, width - 1)?.chain(anchor, width, &sampler),

@@ -25,7 +25,9 @@ pub enum Error {
     NoDrafter { width: usize },
     #[error("the width is {width}, but must be from 1 to {most}")]
     Width { width: usize, most: usize },
-    #[error("there is no token to score: the text has {tokens} tokens, and the first {unscored} of each {context} are not scored")]
+    #[error(
+        "there is no token to score: the text has {tokens} tokens, and the first {unscored} of each {context} are not scored"
+    )]
     NothingToScore { tokens: usize, unscored: usize, context: usize },
 }
 

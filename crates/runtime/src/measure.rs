@@ -46,16 +46,28 @@ impl Engine {
             decoder.prefill(&piece[..unscored - 1], None)?;
             let inputs = piece[unscored - 1..piece.len() - 1].chunks(SCORED_ROWS).map(Tree::chain);
             for (chain, next) in inputs.zip(piece[unscored..].chunks(SCORED_ROWS)) {
-                loss += decoder.logits(&chain)?.chunks(vocab).zip(next).map(|(logits, &next)| surprise(logits, next)).sum::<f64>();
+                loss += decoder
+                    .logits(&chain)?
+                    .chunks(vocab)
+                    .zip(next)
+                    .map(|(logits, &next)| surprise(logits, next))
+                    .sum::<f64>();
                 if loss.is_nan() {
-                    return Err(SamplingError::NotFinite { position: decoder.committed().len() as u32 }.into());
+                    return Err(SamplingError::NotFinite {
+                        position: decoder.committed().len() as u32,
+                    }
+                    .into());
                 }
                 decoder.commit(&chain, &Vec::from_iter(0..chain.width()))?;
                 scored += next.len();
             }
         }
         if scored == 0 {
-            return Err(Error::NothingToScore { tokens: tokens.len(), unscored, context: self.context });
+            return Err(Error::NothingToScore {
+                tokens: tokens.len(),
+                unscored,
+                context: self.context,
+            });
         }
         Ok(Perplexity { value: (loss / scored as f64).exp(), tokens: scored })
     }
@@ -73,14 +85,17 @@ impl Engine {
 
     fn time_with(&mut self, pass: Pass, depth: usize, profile: bool) -> Result<Duration> {
         let rows = match pass {
-            Pass::Draft(width) if self.decoder.draft_depth().is_none() => return Err(Error::NoDrafter { width }),
+            Pass::Draft(width) if self.decoder.draft_depth().is_none() => {
+                return Err(Error::NoDrafter { width });
+            }
             Pass::Verify(width) | Pass::Draft(width) => check_width(width)?,
             Pass::Prefill(0) => return Err(Error::EmptyPrompt),
             Pass::Prefill(tokens) => tokens,
         };
         self.room_after(depth.saturating_add(rows))?;
         // No kernel's time depends on which tokens it gets.
-        let tokens: Vec<u32> = (0..depth + rows).map(|i| ((i * 7919 + 13) % self.config().vocab) as u32).collect();
+        let tokens: Vec<u32> =
+            (0..depth + rows).map(|i| ((i * 7919 + 13) % self.config().vocab) as u32).collect();
         let (context, rows) = tokens.split_at(depth);
         let decoder = &mut *self.decoder;
         let cached = decoder.rewind_to(context);

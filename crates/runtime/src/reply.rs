@@ -110,7 +110,12 @@ pub(crate) struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    pub(crate) fn new(stream: TextStream, end_tokens: &'a [u32], limit: usize, on_text: &'a mut dyn FnMut(&str) -> ControlFlow<()>) -> Self {
+    pub(crate) fn new(
+        stream: TextStream,
+        end_tokens: &'a [u32],
+        limit: usize,
+        on_text: &'a mut dyn FnMut(&str) -> ControlFlow<()>,
+    ) -> Self {
         Writer { reply: Reply::default(), stream, end_tokens, limit, on_text, finished: limit == 0 }
     }
 

@@ -41,6 +41,15 @@ impl Request {
     /// A greedy request that runs to an end token.
     pub fn new(prompt: Vec<u32>) -> Self {
         let sampling = Sampling::default();
-        Request { prompt, sampling, max_tokens: None, stops: Vec::new(), ignore_eos: false, width: None, shape: None, trace: false }
+        Request {
+            prompt,
+            sampling,
+            max_tokens: None,
+            stops: Vec::new(),
+            ignore_eos: false,
+            width: None,
+            shape: None,
+            trace: false,
+        }
     }
 }

@@ -42,7 +42,8 @@ pub(crate) struct CostArgs {
 pub(crate) fn run(Command::Cost(args): Command) -> Result<()> {
     let loaded = args.model.plain_by_default().load()?;
     let mut engine = loaded.engine;
-    let mut passes: Vec<_> = args.widths.iter().map(|&rows| ("verify", rows, Pass::Verify(rows))).collect();
+    let mut passes: Vec<_> =
+        args.widths.iter().map(|&rows| ("verify", rows, Pass::Verify(rows))).collect();
     let drafted = args.widths.iter().filter(|&&rows| rows > 1 && !loaded.drafters.is_empty());
     passes.extend(drafted.map(|&rows| ("draft", rows, Pass::Draft(rows))));
     passes.extend(args.prefill.iter().map(|&rows| ("prefill", rows, Pass::Prefill(rows))));
@@ -61,9 +62,13 @@ pub(crate) fn run(Command::Cost(args): Command) -> Result<()> {
         report[format!("{kind}_ms")][rows.to_string()] = time.into();
         lines.push(format!("{kind:<7} {rows:>4} rows {time:>9.2} ms"));
         if args.profile {
-            let runs = (0..args.repeats).map(|_| Ok(engine.profile(pass, args.depth)?.rows())).collect::<Result<Vec<_>>>()?;
+            let runs = (0..args.repeats)
+                .map(|_| Ok(engine.profile(pass, args.depth)?.rows()))
+                .collect::<Result<Vec<_>>>()?;
             for &(operation, calls, _) in &runs[0] {
-                let time = median_ms(&mut Vec::from_iter(runs.iter().flatten().filter(|row| row.0 == operation).map(|row| row.2)));
+                let time = median_ms(&mut Vec::from_iter(
+                    runs.iter().flatten().filter(|row| row.0 == operation).map(|row| row.2),
+                ));
                 report["profile_ms"][kind][rows.to_string()][operation] = time.into();
                 lines.push(format!("    {operation:<14} {time:>8.3} ms in {calls} calls"));
             }

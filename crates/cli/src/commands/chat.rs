@@ -36,7 +36,9 @@ pub(crate) fn run(args: Args) -> Result<()> {
         if interactive {
             let _ = write!(io::stderr(), "> ");
         }
-        let Some(line) = lines.next().transpose().context("cannot read standard input")? else { return Ok(()) };
+        let Some(line) = lines.next().transpose().context("cannot read standard input")? else {
+            return Ok(());
+        };
         match line.trim() {
             "" => {}
             "/exit" | "/quit" => return Ok(()),
@@ -46,7 +48,10 @@ pub(crate) fn run(args: Args) -> Result<()> {
                 request.prompt = chat_prompt(&loaded.engine, &messages)?;
                 match answer(&mut loaded.engine, &request, &loaded.drafters, args.json) {
                     Ok(reply) => messages.push(Message::new("assistant", reply.text)),
-                    Err(error) if interactive && matches!(error.downcast_ref(), Some(Error::ContextFull { .. })) => {
+                    Err(error)
+                        if interactive
+                            && matches!(error.downcast_ref(), Some(Error::ContextFull { .. })) =>
+                    {
                         note(format_args!("error: {error}; /clear starts again"));
                         messages.pop();
                     }

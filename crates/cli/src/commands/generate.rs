@@ -34,7 +34,9 @@ pub(crate) struct Args {
 struct Ids(Vec<u32>);
 
 fn ids(list: &str) -> Result<Ids> {
-    let id = |text: &str| text.trim().parse().ok().with_context(|| format!("`{text}` is not a token id"));
+    let id = |text: &str| {
+        text.trim().parse().ok().with_context(|| format!("`{text}` is not a token id"))
+    };
     list.split(',').map(id).collect::<Result<_>>().map(Ids)
 }
 
@@ -46,7 +48,10 @@ pub(crate) fn run(args: Args) -> Result<()> {
         None if args.raw => loaded.engine.tokenizer().encode_document(&text),
         None => {
             let system = args.system.map(|system| Message::new("system", system));
-            chat_prompt(&loaded.engine, &Vec::from_iter(system.into_iter().chain([Message::new("user", text)])))?
+            chat_prompt(
+                &loaded.engine,
+                &Vec::from_iter(system.into_iter().chain([Message::new("user", text)])),
+            )?
         }
     };
     answer(&mut loaded.engine, &request, &loaded.drafters, args.json).map(drop)

@@ -25,8 +25,14 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> Result<()> {
     let checkpoint = open_checkpoint(&args.model)?;
     let config = checkpoint.config().ok();
-    let settings: Map<_, _> = config.iter().flat_map(|config| config.entries()).map(|(key, value)| (key.to_owned(), shorten(value))).collect();
-    let architecture = ["general.architecture", "speculators_model_type", "model_type"].iter().find_map(|&key| settings.get(key)?.as_str());
+    let settings: Map<_, _> = config
+        .iter()
+        .flat_map(|config| config.entries())
+        .map(|(key, value)| (key.to_owned(), shorten(value)))
+        .collect();
+    let architecture = ["general.architecture", "speculators_model_type", "model_type"]
+        .iter()
+        .find_map(|&key| settings.get(key)?.as_str());
     let format = if checkpoint.is_gguf() { "gguf" } else { "safetensors" };
     let fingerprint = fingerprint(&checkpoint).ok().map(|hash| format!("{hash:016x}"));
     let card = (args.model == bundled::NAME).then_some(bundled::MODEL_CARD);
@@ -48,7 +54,11 @@ pub(crate) fn run(args: Args) -> Result<()> {
     }
     card.map(print).transpose()?;
     print(format_args!("architecture: {}\nformat: {format}", architecture.unwrap_or("unknown")))?;
-    print(format_args!("parameters: {parameters}, in {} tensors and {}", checkpoint.tensors().len(), size(bytes)))?;
+    print(format_args!(
+        "parameters: {parameters}, in {} tensors and {}",
+        checkpoint.tensors().len(),
+        size(bytes)
+    ))?;
     types.iter().try_for_each(|(name, &bytes)| print(format_args!("  {name}: {}", size(bytes))))?;
     fingerprint.map(|hash| print(format_args!("fingerprint: {hash}"))).transpose()?;
     print("settings:")?;
@@ -56,14 +66,23 @@ pub(crate) fn run(args: Args) -> Result<()> {
     print("tensors:")?;
     checkpoint.tensors().try_for_each(|tensor| {
         let shape = format!("{:?}", tensor.shape());
-        print(format_args!("  {:<52} {:<7} {shape:<16} {}", tensor.name(), tensor.type_name(), size(tensor.bytes().len())))
+        print(format_args!(
+            "  {:<52} {:<7} {shape:<16} {}",
+            tensor.name(),
+            tensor.type_name(),
+            size(tensor.bytes().len())
+        ))
     })
 }
 
 fn shorten(value: &Value) -> Value {
     match value {
-        Value::Array(items) if items.len() > LONGEST_SHOWN => format!("({} entries)", items.len()).into(),
-        Value::String(text) if text.len() > LONGEST_SHOWN => format!("({} bytes of text)", text.len()).into(),
+        Value::Array(items) if items.len() > LONGEST_SHOWN => {
+            format!("({} entries)", items.len()).into()
+        }
+        Value::String(text) if text.len() > LONGEST_SHOWN => {
+            format!("({} bytes of text)", text.len()).into()
+        }
         _ => value.clone(),
     }
 }

@@ -25,14 +25,20 @@ impl Hub {
 
 impl Repository for Hub {
     fn file(&self, name: &str) -> Result<Option<PathBuf>> {
-        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
-        let bar = ProgressBar::with_draw_target(None, ProgressDrawTarget::stderr()).with_style(style).with_message(name.to_owned());
+        let style = ProgressStyle::with_template(
+            "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}",
+        )?;
+        let bar = ProgressBar::with_draw_target(None, ProgressDrawTarget::stderr())
+            .with_style(style)
+            .with_message(name.to_owned());
         let result = self.0.download_file().filename(name).progress(Bar(bar.clone())).send();
         let expected = bar.length().filter(|&bytes| bytes > 0);
         bar.finish_and_clear();
         let path = match result {
             Err(HFError::EntryNotFound { .. }) => return Ok(None),
-            result => result.map_err(explain).with_context(|| format!("downloading {name} failed"))?,
+            result => {
+                result.map_err(explain).with_context(|| format!("downloading {name} failed"))?
+            }
         };
         // The client stores whatever body it gets, an error page included.
         let found = path.metadata()?.len();
@@ -56,7 +62,9 @@ impl Repository for Hub {
 fn explain(error: HFError) -> anyhow::Error {
     match error {
         HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
-            anyhow::anyhow!("{error}; the repository does not exist, or needs an HF_TOKEN with access to it")
+            anyhow::anyhow!(
+                "{error}; the repository does not exist, or needs an HF_TOKEN with access to it"
+            )
         }
         // Its own message repeats its source's.
         HFError::Request { source, .. } => source.into(),
@@ -73,11 +81,19 @@ impl ProgressHandler for Bar {
             DownloadEvent::Start { total_bytes, .. } => {
                 self.0.set_length(*total_bytes);
                 if *total_bytes > LOGGED_BYTES && !std::io::stderr().is_terminal() {
-                    note(format_args!("downloading {} ({})", self.0.message(), size(*total_bytes as usize)));
+                    note(format_args!(
+                        "downloading {} ({})",
+                        self.0.message(),
+                        size(*total_bytes as usize)
+                    ));
                 }
             }
-            DownloadEvent::Progress { files } => files.iter().for_each(|file| self.0.set_position(file.bytes_completed)),
-            DownloadEvent::AggregateProgress { bytes_completed, .. } => self.0.set_position(*bytes_completed),
+            DownloadEvent::Progress { files } => {
+                files.iter().for_each(|file| self.0.set_position(file.bytes_completed))
+            }
+            DownloadEvent::AggregateProgress { bytes_completed, .. } => {
+                self.0.set_position(*bytes_completed)
+            }
             _ => {}
         }
     }

@@ -92,6 +92,18 @@ operator!(I32, BitOr, bitor, |a, b: I32| I32(both!(_mm256_or_si256, a.0, b.0)));
 operator!(I32, Shl, shl, |a, bits: u32| I32(both!(_mm256_sllv_epi32, a.0, shift(bits))));
 operator!(I32, Shr, shr, |a, bits: u32| I32(both!(_mm256_srlv_epi32, a.0, shift(bits))));
 
+/// Does nothing, in a way that the compiler cannot see through. It would otherwise regroup a chain of
+/// integer sums so that all the products come first, and spill them.
+#[inline]
+#[target_feature(enable = "avx")]
+fn in_order(mut sum: __m256i) -> __m256i {
+    // SAFETY: the template is a comment.
+    unsafe {
+        std::arch::asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags))
+    };
+    sum
+}
+
 #[inline(always)]
 fn shift(bits: u32) -> [__m256i; 2] {
     cast([bits; LANES])
@@ -195,13 +207,14 @@ impl Ints for I32 {
         })
     }
     #[inline(always)]
-    fn dot_bytes<const N: usize>(self, unsigned: [I32; N], signed: [I32; N]) -> I32 {
-        let mut narrow = both!(_mm256_maddubs_epi16, unsigned[0].0, signed[0].0);
-        for i in 1..N {
-            let pairs = both!(_mm256_maddubs_epi16, unsigned[i].0, signed[i].0);
-            narrow = both!(_mm256_add_epi16, narrow, pairs);
-        }
+    fn add_dot(self, unsigned: I32, signed: I32) -> I32 {
+        let pairs = both!(_mm256_maddubs_epi16, unsigned.0, signed.0);
+        let sums = both!(_mm256_add_epi16, self.0, pairs);
+        I32(both!(in_order, sums))
+    }
+    #[inline(always)]
+    fn widen(self) -> I32 {
         let ones: [__m256i; 2] = cast([1i16; 2 * LANES]);
-        self + I32(both!(_mm256_madd_epi16, narrow, ones))
+        I32(both!(_mm256_madd_epi16, self.0, ones))
     }
 }

@@ -161,10 +161,11 @@ impl Ints for I32 {
         proven!(_mm512_reduce_add_epi32(self.0))
     }
     #[inline(always)]
-    fn dot_bytes<const N: usize>(mut self, unsigned: [I32; N], signed: [I32; N]) -> I32 {
-        for i in 0..N {
-            self.0 = proven!(_mm512_dpbusd_epi32(self.0, unsigned[i].0, signed[i].0));
-        }
+    fn add_dot(self, unsigned: I32, signed: I32) -> I32 {
+        I32(proven!(_mm512_dpbusd_epi32(self.0, unsigned.0, signed.0)))
+    }
+    #[inline(always)]
+    fn widen(self) -> I32 {
         self
     }
 }

@@ -50,7 +50,7 @@ pub trait Simd: Copy + Sealed {
 
     /// How many vectors the register file holds.
     const REGISTERS: usize;
-    /// Whether [`Ints::dot_bytes`] passes through 16-bit sums.
+    /// Whether [`Ints::add_dot`] passes through 16-bit sums.
     const NARROW_SUMS: bool;
 
     /// Runs `kernel` in a function compiled for this instruction set.
@@ -123,12 +123,14 @@ pub trait Ints:
     fn as_floats(self) -> Self::Floats;
     /// The wrapping sum of the lanes.
     fn sum(self) -> i32;
-    /// Adds to each lane the dot products of its four *unsigned* bytes in `unsigned[i]` with its
-    /// four *signed* bytes in `signed[i]`, for every `i`.
+    /// Adds to each lane the dot product of its four *unsigned* bytes in `unsigned` and its four
+    /// *signed* bytes in `signed`.
     ///
-    /// With [`Simd::NARROW_SUMS`], the products of a lane's bytes 0 and 1 are summed over all `i`
-    /// in 16 bits, as are those of bytes 2 and 3. The result is exact if no such sum can overflow.
-    fn dot_bytes<const N: usize>(self, unsigned: [Self; N], signed: [Self; N]) -> Self;
+    /// With [`Simd::NARROW_SUMS`], a lane is two 16-bit sums, one for bytes 0 and 1 and one for bytes
+    /// 2 and 3. They are exact if they cannot overflow, and [`widen`](Self::widen) joins them.
+    fn add_dot(self, unsigned: Self, signed: Self) -> Self;
+    /// Turns the result of [`add_dot`](Self::add_dot) into one 32-bit sum per lane.
+    fn widen(self) -> Self;
 }
 
 /// `e^x` to a relative error of 3e-7. Exactly 0 from -88 down, and clamped above 88.

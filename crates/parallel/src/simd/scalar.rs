@@ -148,16 +148,18 @@ impl Ints for I32 {
     fn sum(self) -> i32 {
         self.0.into_iter().fold(0, i32::wrapping_add)
     }
-    fn dot_bytes<const N: usize>(mut self, unsigned: [I32; N], signed: [I32; N]) -> I32 {
-        for (unsigned, signed) in unsigned.iter().zip(&signed) {
-            for (lane, sum) in self.0.iter_mut().enumerate() {
-                for (u, i) in
-                    unsigned.0[lane].to_le_bytes().into_iter().zip(signed.0[lane].to_le_bytes())
-                {
-                    *sum = sum.wrapping_add(i32::from(u) * i32::from(i as i8));
-                }
+    fn add_dot(mut self, unsigned: I32, signed: I32) -> I32 {
+        for (lane, sum) in self.0.iter_mut().enumerate() {
+            for (u, i) in
+                unsigned.0[lane].to_le_bytes().into_iter().zip(signed.0[lane].to_le_bytes())
+            {
+                *sum = sum.wrapping_add(i32::from(u) * i32::from(i as i8));
             }
         }
+        self
+    }
+    #[inline(always)]
+    fn widen(self) -> I32 {
         self
     }
 }

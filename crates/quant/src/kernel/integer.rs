@@ -5,6 +5,7 @@
 //! stored as `BITS` vectors. With 8 bits those are the quads. Otherwise vector `i < 4` holds the low
 //! nibbles of quads `2i` and `2i + 1`, and the rest hold the remaining bits, in quad order.
 
+use std::array;
 use std::marker::PhantomData;
 
 use blockdraft_parallel::{Floats, Ints, LANES, Simd, prefetch};
@@ -74,57 +75,96 @@ impl<Sc: Scales, const BITS: usize> Integer<Sc, BITS> {
         quads
     }
 
-    /// Adds one slice's products with one row to `sum`.
+    /// Adds one slice's products with `R` rows to their sums. The rows share each load of a quad.
     #[inline(always)]
-    fn add_slice<S: Simd>(
+    fn add_slice<S: Simd, const R: usize>(
         s: S,
         w: &[S::I32; 8],
         [a, b]: [S::F32; 2],
-        x: &Activation,
-        sum: S::F32,
-    ) -> S::F32 {
-        let scale = s.splat(x.scale);
-        let start = s.splat_int(if Sc::RULE == Rule::Affine { 0 } else { x.offsets[0] });
-        if Sc::RULE == Rule::CentredHalves {
-            let first = dot(s, dot(s, start, w, x, [0, 1]), w, x, [2, 3]);
-            let second = dot(s, dot(s, s.splat_int(x.offsets[1]), w, x, [4, 5]), w, x, [6, 7]);
-            return second.to_floats().mul_add(b, first.to_floats() * a).mul_add(scale, sum);
-        }
-        // Each group of quads is as long as a 16-bit sum allows: 2 * len * code * 127 < 2^15.
-        // For 8 bits, `Activation::new` makes the room.
-        let total = match BITS {
-            4 => dot(s, start, w, x, [0, 1, 2, 3, 4, 5, 6, 7]),
-            5 => dot(s, dot(s, start, w, x, [0, 1, 2, 3]), w, x, [4, 5, 6, 7]),
-            _ => {
-                let mut total = start;
-                for quad in 0..4 {
-                    total = dot(s, total, w, x, [quad, quad + 4]);
-                }
-                total
+        x: &[Activation; R],
+        sums: &mut [[f32; LANES]; R],
+    ) {
+        let (mut first, mut second) = ([s.splat_int(0); R], [s.splat_int(0); R]);
+        for row in 0..R {
+            if Sc::RULE != Rule::Affine {
+                (first[row], second[row]) =
+                    (s.splat_int(x[row].offsets[0]), s.splat_int(x[row].offsets[1]));
             }
-        };
-        let sum = (total.to_floats() * scale).mul_add(a, sum);
-        if Sc::RULE == Rule::Affine {
-            s.splat_int(x.offsets[0]).as_floats().mul_add(b, sum)
-        } else {
-            sum
+        }
+        // Each run of quads is as long as a 16-bit sum allows: 2 * len * code * 127 < 2^15.
+        // For 8 bits, `Activation::new` makes the room.
+        match BITS {
+            4 => dot(s, &mut first, w, x, [0, 1, 2, 3, 4, 5, 6, 7]),
+            5 => {
+                dot(s, &mut first, w, x, [0, 1, 2, 3]);
+                dot(s, &mut first, w, x, [4, 5, 6, 7]);
+            }
+            6 => {
+                for quad in [0, 2] {
+                    dot(s, &mut first, w, x, [quad, quad + 1]);
+                    dot(s, &mut second, w, x, [quad + 4, quad + 5]);
+                }
+            }
+            _ => {
+                for quad in 0..4 {
+                    dot(s, &mut first, w, x, [quad, quad + 4]);
+                }
+            }
+        }
+        for row in 0..R {
+            let (scale, sum, first) =
+                (s.splat(x[row].scale), s.load(&sums[row]), first[row].to_floats());
+            sums[row] = match Sc::RULE {
+                Rule::Centred => (first * scale).mul_add(a, sum),
+                Rule::Affine => s
+                    .splat_int(x[row].offsets[0])
+                    .as_floats()
+                    .mul_add(b, (first * scale).mul_add(a, sum)),
+                Rule::CentredHalves => {
+                    second[row].to_floats().mul_add(b, first * a).mul_add(scale, sum)
+                }
+            }
+            .to_array();
+        }
+    }
+
+    /// Adds one slice's products with every row, two at a time: more would spill on AVX2.
+    #[inline(always)]
+    fn add_to_rows<S: Simd>(
+        s: S,
+        w: &[S::I32; 8],
+        scales: [S::F32; 2],
+        x: &[Activation],
+        sums: &mut [[f32; LANES]],
+    ) {
+        let ((tiles, rest), (tile_sums, rest_sums)) = (x.as_chunks::<2>(), sums.as_chunks_mut());
+        for (x, sums) in tiles.iter().zip(tile_sums) {
+            Self::add_slice(s, w, scales, x, sums);
+        }
+        for (x, sum) in rest.iter().zip(rest_sums) {
+            Self::add_slice(s, w, scales, array::from_ref(x), array::from_mut(sum));
         }
     }
 }
 
+/// Adds the dot products of some quads to each row's total.
 #[inline(always)]
-fn dot<S: Simd, const N: usize>(
+fn dot<S: Simd, const R: usize, const N: usize>(
     s: S,
-    sum: S::I32,
+    totals: &mut [S::I32; R],
     w: &[S::I32; 8],
-    x: &Activation,
+    x: &[Activation; R],
     quads: [usize; N],
-) -> S::I32 {
-    let (mut unsigned, mut signed) = ([sum; N], [sum; N]);
-    for i in 0..N {
-        (unsigned[i], signed[i]) = (w[quads[i]], s.splat_int(x.quads[quads[i]]));
+) {
+    let mut sums = if S::NARROW_SUMS { [s.splat_int(0); R] } else { *totals };
+    for quad in quads {
+        for row in 0..R {
+            sums[row] = sums[row].add_dot(w[quad], s.splat_int(x[row].quads[quad]));
+        }
     }
-    sum.dot_bytes(unsigned, signed)
+    for row in 0..R {
+        totals[row] = if S::NARROW_SUMS { totals[row] + sums[row].widen() } else { sums[row] };
+    }
 }
 
 impl<Sc: Scales, const BITS: usize> Kernel for Integer<Sc, BITS> {
@@ -186,9 +226,7 @@ impl<Sc: Scales, const BITS: usize> Kernel for Integer<Sc, BITS> {
                 let (quads, scales) = (Self::unpack_slice(s, slice), scales.get(s, index));
                 let (rows, rest) = inputs.split_at(sums.len());
                 inputs = rest;
-                for (sum, x) in sums.iter_mut().zip(rows) {
-                    *sum = Self::add_slice(s, &quads, scales, x, s.load(sum)).to_array();
-                }
+                Self::add_to_rows(s, &quads, scales, rows, sums);
             }
         }
     }

@@ -14,7 +14,7 @@ use crate::Format;
 use activation::Activation;
 
 /// How far ahead of its reads a kernel prefetches weights.
-const PREFETCH_BYTES: usize = 3072;
+const PREFETCH_BYTES: usize = 6144;
 
 /// The rows to be multiplied.
 #[derive(Clone, Copy)]

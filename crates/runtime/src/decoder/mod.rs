@@ -1,5 +1,8 @@
 //! The parts of a step, for one sequence on any backend.
 
+#[cfg(test)]
+mod tests;
+
 use blockdraft_backend::{Backend, Profile};
 use blockdraft_draft::{Accepted, Anchor, Drafter};
 use blockdraft_formats::Checkpoint;
@@ -44,15 +47,28 @@ pub(crate) struct Decoder<B: Backend> {
 }
 
 impl<B: Backend> Decoder<B> {
-    pub(crate) fn load(mut backend: B, target: &Checkpoint, drafter: Option<&Checkpoint>, options: LoadOptions) -> Result<Self> {
+    pub(crate) fn load(
+        mut backend: B,
+        target: &Checkpoint,
+        drafter: Option<&Checkpoint>,
+        options: LoadOptions,
+    ) -> Result<Self> {
         // The drafter goes first, so that a misfit is refused before the long part of loading.
-        let drafter = drafter.map(|drafter| blockdraft_draft::load(&mut backend, drafter, target, options)).transpose()?;
-        Ok(Decoder { model: Model::load(&mut backend, target, options)?, drafter, backend, committed: Vec::new() })
+        let drafter = drafter
+            .map(|drafter| blockdraft_draft::load(&mut backend, drafter, target, options))
+            .transpose()?;
+        Ok(Decoder {
+            model: Model::load(&mut backend, target, options)?,
+            drafter,
+            backend,
+            committed: Vec::new(),
+        })
     }
 
     fn forward(&mut self, tree: &Tree, logits: Logits) -> Result<(&mut B, &B::Buffer)> {
         let taps = self.drafter.as_ref().map_or(&[][..], |drafter| drafter.taps());
-        let logits = self.model.forward(&mut self.backend, &[Input::new(SEQUENCE, tree, logits)], taps)?;
+        let logits =
+            self.model.forward(&mut self.backend, &[Input::new(SEQUENCE, tree, logits)], taps)?;
         Ok((&mut self.backend, logits))
     }
 }
@@ -116,7 +132,11 @@ impl<B: Backend> Decode for Decoder<B> {
         let tokens: Vec<u32> = path.iter().map(|&node| tree.tokens()[node]).collect();
         self.model.commit(&mut self.backend, SEQUENCE, path)?;
         if let Some(drafter) = &mut self.drafter {
-            drafter.extend(&mut self.backend, &self.model.as_target(), &[Accepted::new(SEQUENCE, &tokens, path)])?;
+            drafter.extend(
+                &mut self.backend,
+                &self.model.as_target(),
+                &[Accepted::new(SEQUENCE, &tokens, path)],
+            )?;
         }
         self.committed.extend(tokens);
         Ok(())
@@ -144,8 +164,13 @@ impl dyn Decode {
     }
 
     /// Commits `tokens`, and samples the token after them if there is a sampler.
-    pub(crate) fn prefill(&mut self, tokens: &[u32], mut sampler: Option<&mut Sampler>) -> Result<Option<u32>> {
-        let (mut chunks, mut sampled) = (tokens.chunks(PREFILL_ROWS).map(Tree::chain).peekable(), None);
+    pub(crate) fn prefill(
+        &mut self,
+        tokens: &[u32],
+        mut sampler: Option<&mut Sampler>,
+    ) -> Result<Option<u32>> {
+        let (mut chunks, mut sampled) =
+            (tokens.chunks(PREFILL_ROWS).map(Tree::chain).peekable(), None);
         while let Some(chain) = chunks.next() {
             match sampler.as_mut().filter(|_| chunks.peek().is_none()) {
                 Some(sampler) => sampled = Some(self.sample_last(&chain, sampler)?),

@@ -1,0 +1,142 @@
+//! `store_kv`, `attend` and `move_slots`.
+
+use blockdraft_backend::{Backend, KvFormat, KvShape, Layout, Mask, Paged, Reference};
+use blockdraft_testkit::{assert_close, bits, random_floats};
+use blockdraft_verify::Tree;
+
+use crate::{buffer, random_tree};
+
+/// Query heads, KV heads and head size: those of the fixtures, of SmolLM2 and of larger models.
+const HEADS: [(usize, usize, usize); 5] =
+    [(4, 2, 16), (3, 1, 64), (2, 2, 48), (16, 1, 128), (6, 1, 256)];
+
+/// The second layer of a cache, in which a row's query, key and value follow from its token.
+struct Cache<B: Backend> {
+    paged: Paged<B>,
+    columns: [usize; 3],
+}
+
+impl<B: Backend> Cache<B> {
+    fn new(
+        b: &mut B,
+        (heads, kv_heads, head_dim): (usize, usize, usize),
+        format: KvFormat,
+    ) -> Self {
+        let paged = Paged::new(b, KvShape::new(2, kv_heads, head_dim, format)).unwrap();
+        Cache { paged, columns: [heads, kv_heads, kv_heads].map(|heads| heads * head_dim) }
+    }
+
+    /// Stores a tree for each of some sequences, and attends if there is a mask.
+    fn pass(&mut self, b: &mut B, trees: &[(usize, &Tree)], mask: Option<Mask>) -> Vec<f32> {
+        let (mut layout, mut batch, mut out) =
+            (Layout::new(), Default::default(), Default::default());
+        for &(sequence, tree) in trees {
+            self.paged.place(&mut layout, sequence, tree.clone());
+        }
+        b.prepare(&mut batch, &layout, &mut self.paged.storage).unwrap();
+        let [queries, keys, values] = [(0, 8.0), (1, 1.0), (2, 1.0)].map(|(part, scale)| {
+            let tokens = trees.iter().flat_map(|(_, tree)| tree.tokens());
+            let rows = tokens.flat_map(|&token| {
+                random_floats(u64::from(token) * 3 + part as u64, self.columns[part])
+            });
+            buffer(b, &Vec::from_iter(rows.map(|x| x * scale)), self.columns[part])
+        });
+        b.store_kv(&mut self.paged.storage, 1, [&keys, &values], &batch).unwrap();
+        let Some(mask) = mask else { return Vec::new() };
+        b.attend(&mut out, &queries, &self.paged.storage, 1, mask, &batch).unwrap();
+        b.read(&out).unwrap()
+    }
+
+    fn append(&mut self, b: &mut B, sequence: usize, tokens: &[u32]) {
+        if !tokens.is_empty() {
+            self.pass(b, &[(sequence, &Tree::chain(tokens))], None);
+            self.paged.commit(b, sequence, &Vec::from_iter(0..tokens.len())).unwrap();
+        }
+    }
+}
+
+pub(crate) fn agrees<B: Backend>(b: &mut B) {
+    /// Two sequences whose pages interleave, one long enough for several chunks.
+    fn run<B: Backend>(b: &mut B, heads: (usize, usize, usize), format: KvFormat) -> Vec<Vec<f32>> {
+        let mut cache = Cache::new(b, heads, format);
+        for (sequence, tokens) in [(0, 0..40), (1, 40..45), (0, 45..257)] {
+            cache.append(b, sequence, &Vec::from_iter(tokens));
+        }
+        let (tree, chain) = (
+            random_tree(&mut fastrand::Rng::with_seed(5), 11, 999),
+            Tree::chain(&[5, 6, 7, 8, 9, 10, 11]),
+        );
+        let masks = [None, Some(3), Some(130)].map(|window| {
+            [(Mask::TREE.with_window(window), &tree), (Mask::BLOCK.with_window(window), &chain)]
+        });
+        masks
+            .as_flattened()
+            .iter()
+            .map(|&(mask, tree)| cache.pass(b, &[(1, &chain), (0, tree)], Some(mask)))
+            .collect()
+    }
+    for (heads, &format) in
+        HEADS.into_iter().flat_map(|heads| KvFormat::ALL.iter().map(move |format| (heads, format)))
+    {
+        for (mask, (found, expected)) in
+            run(b, heads, format).iter().zip(run(&mut Reference, heads, format)).enumerate()
+        {
+            // With a rounded cache, a backend may round queries and weights to half precision too.
+            let tolerance = if format == KvFormat::F32 { 2e-5 } else { 4e-3 };
+            assert_close(
+                found,
+                &expected,
+                tolerance,
+                format_args!("{heads:?}, {format}, mask {mask}"),
+            );
+        }
+    }
+}
+
+pub(crate) fn trees_match_plain_decoding<B: Backend>(b: &mut B) {
+    let mut rng = fastrand::Rng::with_seed(6);
+    // Trees that straddle the edges of pages and chunks.
+    for (case, committed) in
+        [0, 1, 13, 27, 61, 120, 127, 128, 250, 505, 1019, 2044].into_iter().enumerate()
+    {
+        let (heads, format) = (
+            HEADS[if committed > 500 { 0 } else { case % HEADS.len() }],
+            KvFormat::ALL[case % KvFormat::ALL.len()],
+        );
+        let mask = Some(Mask::TREE.with_window([None, Some(rng.usize(1..200))][case / 3 % 2]));
+        let (context, width) = (Vec::from_iter(1000..1000 + committed as u32), rng.usize(9..45));
+        let (tree, case) = (
+            random_tree(&mut rng, width, 999),
+            format!("{committed} committed, {heads:?}, {format}, {mask:?}"),
+        );
+        let (mut wide, mut plain) = (Cache::new(b, heads, format), Cache::new(b, heads, format));
+        wide.append(b, 0, &context);
+        plain.append(b, 0, &context);
+        let columns = wide.columns[0];
+        let together =
+            wide.pass(b, &[(1, &Tree::chain(&[1, 2, 3])), (0, &tree)], mask).split_off(3 * columns);
+
+        let mut path = Vec::new();
+        for node in 0..width {
+            path = std::iter::successors(Some(node), |&node| tree.parent(node)).collect();
+            path.reverse();
+            plain.paged.truncate(0, committed);
+            plain.append(
+                b,
+                0,
+                &Vec::from_iter(path[..path.len() - 1].iter().map(|&node| tree.tokens()[node])),
+            );
+            let alone = plain.pass(b, &[(0, &Tree::new(tree.tokens()[node]))], mask);
+            assert_eq!(
+                bits(&together[node * columns..][..columns]),
+                bits(&alone),
+                "node {node}, {case}"
+            );
+        }
+        wide.paged.commit(b, 0, &path).unwrap();
+        plain.paged.commit(b, 0, &[0]).unwrap();
+        let [after_tree, after_plain] =
+            [wide, plain].map(|mut cache| bits(&cache.pass(b, &[(0, &Tree::new(7))], mask)));
+        assert_eq!(after_tree, after_plain, "after committing {path:?}, {case}");
+    }
+}

@@ -1,0 +1,62 @@
+//! The checks that every backend must pass: each operation agrees with the scalar reference, and
+//! gives a row the same bits in any batch. A failed check panics.
+
+mod attention;
+mod matmul;
+mod rows;
+
+use blockdraft_backend::{Backend, KvFormat, KvShape, Layout, Paged};
+use blockdraft_testkit::random_floats;
+use blockdraft_verify::Tree;
+
+/// A named check.
+pub type Check<B> = (&'static str, fn(&mut B));
+
+/// Every check.
+pub fn checks<B: Backend>() -> Vec<Check<B>> {
+    vec![
+        ("matmul agrees with the reference", matmul::agrees),
+        ("matmul is exact at the extremes", matmul::cannot_overflow),
+        ("matmul is width-invariant", matmul::is_width_invariant),
+        ("attention agrees with the reference", attention::agrees),
+        ("a tree attends as plain decoding does", attention::trees_match_plain_decoding),
+        ("row operations agree with the reference", rows::agree),
+        ("lattices agree with the reference", rows::lattices_agree),
+        ("walks agree with the reference", rows::walks_agree),
+    ]
+}
+
+fn buffer<B: Backend>(b: &mut B, values: &[f32], columns: usize) -> B::Buffer {
+    let mut buffer = Default::default();
+    b.write(&mut buffer, values, columns).unwrap();
+    buffer
+}
+
+fn random_buffer<B: Backend>(b: &mut B, seed: u64, rows: usize, columns: usize) -> B::Buffer {
+    buffer(b, &random_floats(seed, rows * columns), columns)
+}
+
+/// A batch of new sequences, for operations that use no cache.
+fn batch<B: Backend>(b: &mut B, trees: &[Tree], picks: &[usize]) -> B::Batch {
+    let mut cache = Paged::new(b, KvShape::new(1, 1, 16, KvFormat::F16)).unwrap();
+    let (mut layout, mut batch) = (Layout::new(), Default::default());
+    for (sequence, tree) in trees.iter().enumerate() {
+        cache.place(&mut layout, sequence, tree.clone());
+    }
+    layout.pick(picks.iter().copied());
+    b.prepare(&mut batch, &layout, &mut cache.storage).unwrap();
+    batch
+}
+
+/// Mostly deep, with branches at any depth. Siblings hold different tokens, all below `vocab`.
+fn random_tree(rng: &mut fastrand::Rng, width: usize, vocab: u32) -> Tree {
+    let mut tree = Tree::new(rng.u32(..vocab));
+    while tree.width() < width {
+        let (parent, token) =
+            (rng.usize(tree.width().saturating_sub(4)..tree.width()), rng.u32(..vocab));
+        if tree.child(parent, token).is_none() {
+            tree.push(parent, token);
+        }
+    }
+    tree
+}

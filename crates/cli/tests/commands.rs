@@ -1,0 +1,184 @@
+//! Each command, on the fixture model.
+
+mod common;
+
+use std::fs;
+
+use blockdraft_testkit::{Tensors, copy_of, edit_json};
+use common::{Expect, blockdraft};
+use serde_json::{Value, json};
+use tempfile::NamedTempFile;
+
+const DRAFTING: &str = "--model llama --draft drafters/dflash2-speculators";
+
+fn file_with(bytes: impl AsRef<[u8]>) -> NamedTempFile {
+    let file = NamedTempFile::new().unwrap();
+    fs::write(&file, bytes).unwrap();
+    file
+}
+
+#[test]
+fn generate_reports_the_golden_tokens_and_its_speculation() {
+    let golden = Tensors::golden("llama");
+    let ids = Vec::from_iter(golden.ids("input_ids").iter().map(u32::to_string)).join(",");
+    let line = format!(
+        "generate {DRAFTING} --prompt-ids {ids} --quant none --kv f32 --max-tokens 32 --ignore-eos --shape chain --width 4 --trace"
+    );
+    let reply = blockdraft(&line).json();
+    assert_eq!(reply["token_ids"], json!(golden.ids("greedy_ids")));
+    assert_eq!(
+        [&reply["prompt_tokens"], &reply["finish_reason"], &reply["device"]],
+        [&json!(48), &json!("length"), &json!("cpu")]
+    );
+    let (speculation, trace) = (&reply["speculation"], reply["trace"].as_array().unwrap());
+    assert_eq!(speculation["drafters"], json!(["drafters/dflash2-speculators"]));
+    assert_eq!(
+        (&speculation["steps"], &speculation["mean_width"]),
+        (&json!(trace.len()), &json!(4.0))
+    );
+    assert_eq!(trace.iter().map(|step| step["accepted"].as_u64().unwrap() + 1).sum::<u64>(), 31);
+    assert_eq!(trace[0]["parents"], json!([-1, 0, 1]));
+    assert!(
+        speculation["draft_ms"].as_f64() > Some(0.0)
+            && reply["decode_tokens_per_second"].as_f64() > Some(0.0)
+    );
+}
+
+#[test]
+fn the_streamed_text_is_the_json_text_and_ends_with_the_figures() {
+    let line = format!("generate {DRAFTING} --prompt hello --max-tokens 40 --temperature 1");
+    let reply = blockdraft(&line).json();
+    let (stdout, stderr) = blockdraft(&format!("{line} --seed {}", reply["seed"])).succeeds();
+    assert_eq!(stdout, format!("{}\n", reply["text"].as_str().unwrap()));
+    assert!(
+        ["tokens/s", "τ", "draft", "verify"].iter().all(|word| stderr
+            .lines()
+            .last()
+            .unwrap()
+            .contains(word))
+    );
+}
+
+#[test]
+fn auto_says_when_it_has_no_drafter() {
+    let (_, stderr) = blockdraft("generate --model llama --prompt hi --max-tokens 1").succeeds();
+    assert!(stderr.contains("speculation: off"), "{stderr}");
+}
+
+#[test]
+fn speculation_that_cannot_run_is_an_error() {
+    for (flags, cause) in [
+        ("--draft bundled", "embedding_length"),
+        ("--draft drafters/dflash2", "num_target_layers"),
+        ("--draft missing.gguf", "missing.gguf"),
+        ("--draft mtp", "mtp"),
+        ("--width 8", "needs a drafter"),
+    ] {
+        blockdraft(&format!("generate --model llama --prompt hi {flags}")).fails(1, &[cause]);
+    }
+}
+
+#[test]
+fn usage_errors_exit_with_2() {
+    for (flags, cause) in [
+        ("", "--prompt"),
+        ("--prompt a --prompt-ids 1", "cannot be used with"),
+        ("--prompt-ids 1,x", "`x` is not a token id"),
+        ("--prompt a --temperature -1", "temperature is -1"),
+        ("--prompt a --top-p nan", "top-p"),
+        ("--prompt a --width 0", "--width"),
+        ("--prompt a --threads 0", "--threads"),
+        ("--prompt a --quant q9", "Q8_0"),
+        ("--prompt a --draft none --draft bundled", "none"),
+    ] {
+        blockdraft(&format!("generate --model llama {flags}")).fails(2, &[cause]);
+    }
+}
+
+#[test]
+fn text_goes_through_the_template_unless_raw() {
+    let prompt_tokens = |flags: &str| {
+        blockdraft(&format!("generate --max-tokens 0 --prompt the {flags}")).json()["prompt_tokens"]
+            .clone()
+    };
+    let chat = "<|im_start|>user\nthe<|im_end|>\n<|im_start|>assistant\n";
+    for (flags, text) in [
+        ("--model llama", chat),
+        ("--model llama/model.gguf", chat),
+        ("--model llama --raw", "the"),
+    ] {
+        let tokens = blockdraft("tokenize --model llama").with("--prompt", text).json();
+        assert_eq!(prompt_tokens(flags), tokens["token_ids"].as_array().unwrap().len());
+    }
+    let folder = copy_of("llama");
+    edit_json(&folder.path().join("tokenizer_config.json"), |json| {
+        json["chat_template"] = Value::Null
+    });
+    blockdraft("generate --prompt a")
+        .with("--model", folder.path())
+        .fails(1, &["no chat template", "--raw"]);
+}
+
+#[test]
+fn prompt_files_are_read_as_editors_save_them() {
+    let tokenize = |bytes: &[u8]| {
+        blockdraft("tokenize --model llama").with("--prompt-file", file_with(bytes).path()).json()
+    };
+    let marked = "\u{feff}é the\r\n";
+    let utf16: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let expected = blockdraft("tokenize --model llama").with("--prompt", "é the\r\n").json();
+    assert_eq!([tokenize(marked.as_bytes()), tokenize(&utf16)], [expected.clone(), expected]);
+    blockdraft("tokenize --model llama")
+        .with("--prompt-file", file_with(b"caf\xe9").path())
+        .fails(1, &["not UTF-8", "byte 3"]);
+}
+
+#[test]
+fn chat_remembers_until_it_is_cleared() {
+    let script = file_with("one\n\ntwo\n/clear\none\n/exit\nunread\n");
+    let (stdout, _) = blockdraft(&format!("chat {DRAFTING} --max-tokens 5 --json"))
+        .stdin(script.reopen().unwrap())
+        .succeeds();
+    let replies: Vec<Value> =
+        stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let [first, second, again] = &replies[..] else { panic!("{stdout}") };
+    assert!(
+        second["prompt_tokens"].as_u64() > first["prompt_tokens"].as_u64().map(|tokens| 2 * tokens)
+    );
+    assert_eq!(first["token_ids"], again["token_ids"]);
+}
+
+#[test]
+fn inspect_describes_models_and_the_bundled_drafter() {
+    let [folder, gguf] =
+        ["llama", "llama/model.gguf"].map(|model| blockdraft(&format!("inspect {model}")).json());
+    assert_eq!([&folder["architecture"], &gguf["architecture"]], ["llama"; 2]);
+    assert_eq!(
+        (&folder["parameters"], &folder["fingerprint"]),
+        (&gguf["parameters"], &gguf["fingerprint"])
+    );
+    assert!(blockdraft("inspect quant/blocks.gguf").succeeds().0.contains("IQ4_XS"));
+    let (bundled, _) = blockdraft("inspect bundled").succeeds();
+    assert!(bundled.contains("Apache-2.0") && bundled.contains("architecture: dflash"));
+}
+
+#[test]
+fn perplexity_and_bench_cost_report_their_figures() {
+    let scored = blockdraft("perplexity --model llama --context 4")
+        .with("--prompt", " the".repeat(10))
+        .json();
+    assert!(scored["tokens"] == 7 && scored["perplexity"].as_f64() > Some(1.0), "{scored}");
+    let cost = blockdraft(&format!(
+        "bench cost {DRAFTING} --widths 1,8 --depth 40 --prefill 9 --repeats 1 --profile"
+    ))
+    .json();
+    for time in [
+        "/verify_ms/1",
+        "/verify_ms/8",
+        "/draft_ms/8",
+        "/prefill_ms/9",
+        "/profile_ms/verify/8/attend",
+    ] {
+        assert!(cost.pointer(time).and_then(Value::as_f64) > Some(0.0), "{time} in {cost}");
+    }
+}

@@ -1,0 +1,56 @@
+//! Runs the built program.
+
+#![allow(dead_code, reason = "each test file uses some of these")]
+
+use std::ffi::OsStr;
+use std::process::Command;
+
+use serde_json::Value;
+
+/// The program, with the words of `line` as its arguments, in the fixture folder.
+pub(crate) fn blockdraft(line: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_blockdraft"));
+    command.args(line.split_whitespace()).current_dir(blockdraft_testkit::fixture(""));
+    command
+}
+
+pub(crate) trait Expect {
+    /// Stdout and stderr of a run that must succeed.
+    fn succeeds(&mut self) -> (String, String);
+    fn json(&mut self) -> Value;
+    /// Asserts the exit status, an empty stdout, and a message that holds every one of `parts`.
+    fn fails(&mut self, status: i32, parts: &[&str]);
+    fn with(&mut self, flag: &str, value: impl AsRef<OsStr>) -> &mut Self;
+}
+
+impl Expect for Command {
+    #[track_caller]
+    fn succeeds(&mut self) -> (String, String) {
+        let output = self.output().unwrap();
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        assert!(output.status.success(), "{self:?} failed: {stderr}");
+        (stdout, stderr)
+    }
+
+    #[track_caller]
+    fn json(&mut self) -> Value {
+        serde_json::from_str(&self.arg("--json").succeeds().0).unwrap()
+    }
+
+    #[track_caller]
+    fn fails(&mut self, status: i32, parts: &[&str]) {
+        let output = self.output().unwrap();
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(
+            (output.status.code(), output.stdout.len()),
+            (Some(status), 0),
+            "{self:?}: {stderr}"
+        );
+        blockdraft_testkit::assert_refused(Err::<(), _>(stderr), parts);
+    }
+
+    fn with(&mut self, flag: &str, value: impl AsRef<OsStr>) -> &mut Self {
+        self.arg(flag).arg(value)
+    }
+}

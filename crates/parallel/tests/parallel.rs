@@ -1,0 +1,78 @@
+//! Every instruction set against plain Rust, and the pool's promises.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use blockdraft_parallel::{Floats, Ints, Isa, LANES, Simd, ThreadPool, exp, vectorize};
+
+/// The bits of every operation's result.
+#[inline(always)]
+fn everything<S: Simd>(s: S, [a, b]: &[[f32; LANES]; 2], bytes: &[u8; 64]) -> Vec<u32> {
+    let (a, b, codes) = (s.load(a), s.load(b), s.load_bytes(bytes));
+    let halves = a.to_f16();
+    let dot = s.splat_int(0).add_dot(codes & s.splat_int(0x7f7f_7f7f), codes << 3).widen();
+    let mut bits =
+        vec![a.sum().to_bits(), a.largest().to_bits(), a.greater(b).into(), codes.sum() as u32];
+    bits.extend(halves.iter().chain(&(a * b).round().to_i8()).map(|&byte| u32::from(byte)));
+    bits.extend((dot + (codes >> 5 | a.round())).to_array().map(|lane| lane as u32));
+    let loaded = [
+        s.load_f16(&halves),
+        s.load_bf16(&halves),
+        s.load_i8(&bytes.as_chunks().0[1]),
+        codes.to_floats(),
+    ];
+    for floats in
+        [a + b, a - b, a / b, a.mul_add(b, a), a.max(b), a.min(b), a.swap_pairs(), exp(s, a)]
+            .into_iter()
+            .chain(loaded)
+    {
+        bits.extend(floats.to_array().map(f32::to_bits));
+    }
+    bits
+}
+
+#[test]
+fn every_instruction_set_gives_the_scalar_bits() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..2000 {
+        let floats = [(); 2].map(|()| [(); LANES].map(|()| rng.f32() * 200.0 - 100.0));
+        let bytes = [(); 64].map(|()| rng.u8(..));
+        let expected = vectorize!(Isa::SCALAR, |s| everything(s, &floats, &bytes));
+        for isa in Isa::available() {
+            assert_eq!(vectorize!(isa, |s| everything(s, &floats, &bytes)), expected, "{isa}");
+        }
+    }
+}
+
+#[test]
+fn exp_is_accurate_and_exact_at_its_ends() {
+    let exp = |x: f32| vectorize!(Isa::best(), |s| exp(s, s.splat(x)).to_array()[0]);
+    for x in (-8700..8700).map(|step| step as f32 / 100.0) {
+        assert!((f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs() < 3e-7, "{x}");
+    }
+    assert_eq!([0.0, -88.0, f32::NEG_INFINITY].map(exp), [1.0, 0.0, 0.0]);
+}
+
+#[test]
+fn each_task_runs_exactly_once() {
+    for threads in [1, 2, 5] {
+        let pool = ThreadPool::new(threads).unwrap();
+        for tasks in (0..3000).map(|job| job % 37) {
+            let runs: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
+            pool.run(tasks, |task| _ = runs[task].fetch_add(1, Relaxed));
+            assert!(
+                runs.iter().all(|runs| runs.load(Relaxed) == 1),
+                "{threads} threads, {tasks} tasks"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_panic_reaches_the_caller_and_spares_the_pool() {
+    let pool = ThreadPool::new(3).unwrap();
+    assert!(catch_unwind(AssertUnwindSafe(|| pool.run(9, |task| assert_ne!(task, 7)))).is_err());
+    let mut items = [0; 10];
+    pool.for_each_chunk(&mut items, 4, |index, chunk| chunk.fill(index));
+    assert_eq!(items, [0, 0, 0, 0, 1, 1, 1, 1, 2, 2]);
+}

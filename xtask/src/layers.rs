@@ -1,0 +1,102 @@
+//! The dependency rules of docs/architecture.md.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use xshell::{Shell, cmd};
+
+/// A crate may depend only on those before it.
+const ORDER: &[&str] = &[
+    "parallel", "verify", "quant", "formats", "kv", "backend", "cpu", "cuda", "models", "draft",
+    "text", "runtime", "server", "cli",
+];
+const DEVICE_FREE: &[&str] = &["models", "draft"];
+const DEVICES: &[&str] = &["cpu", "cuda"];
+/// These crates pull in none of `HEAVY`, even indirectly.
+const LIGHT: &[&str] = &["parallel", "verify", "quant", "formats", "kv"];
+const HEAVY: &[&str] = &[
+    "splintr",
+    "tokenizers",
+    "minijinja",
+    "hf-hub",
+    "reqwest",
+    "hyper",
+    "ureq",
+    "tokio",
+    "cudarc",
+];
+
+pub(crate) fn check(sh: &Shell, metadata: &Value) -> Result<()> {
+    for package in metadata["packages"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter(|package| package["publish"].is_null())
+    {
+        let name = package["name"].as_str().unwrap_or_default();
+        let layer = name.trim_start_matches("blockdraft-");
+        let dependencies = package["dependencies"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter(|dependency| dependency["kind"] != "dev");
+        dependencies
+            .filter_map(|dependency| dependency["name"].as_str())
+            .try_for_each(|dependency| allow(layer, dependency))?;
+        let has_example = package["targets"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .any(|target| target["kind"][0] == "example");
+        ensure!(has_example || layer == "cli", "{name} has no example");
+        if LIGHT.contains(&layer) {
+            let tree = cmd!(sh, "cargo tree --package {name} --edges normal,build --prefix none")
+                .read()?;
+            for pulled in tree.lines().filter_map(|line| line.split(' ').next()) {
+                ensure!(!HEAVY.contains(&pulled), "{name} must not pull in {pulled}");
+            }
+        }
+    }
+    Ok(())
+}
+
+fn allow(layer: &str, dependency: &str) -> Result<()> {
+    let place = |layer: &str| {
+        ORDER
+            .iter()
+            .position(|&known| known == layer)
+            .with_context(|| format!("{layer} has no place in the order of crates"))
+    };
+    ensure!(
+        dependency != "anyhow" || layer == "cli",
+        "{layer} is a library, so it returns typed errors, not anyhow's"
+    );
+    if let Some(below) = dependency.strip_prefix("blockdraft-") {
+        ensure!(
+            place(below)? < place(layer)?,
+            "{layer} must not depend on {below}, which comes after it"
+        );
+        ensure!(
+            !(DEVICE_FREE.contains(&layer) && DEVICES.contains(&below)),
+            "{layer} must not name the device {below}"
+        );
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::allow;
+
+    #[test]
+    fn each_rule_refuses_its_breach() {
+        assert!(allow("runtime", "blockdraft-cpu").is_ok() && allow("cli", "anyhow").is_ok());
+        for (layer, dependency) in [
+            ("quant", "blockdraft-formats"),
+            ("models", "blockdraft-cpu"),
+            ("kv", "anyhow"),
+            ("new", "blockdraft-kv"),
+        ] {
+            assert!(allow(layer, dependency).is_err(), "{layer} on {dependency}");
+        }
+    }
+}
