@@ -140,3 +140,36 @@ pub(crate) fn trees_match_plain_decoding<B: Backend>(b: &mut B) {
         assert_eq!(after_tree, after_plain, "after committing {path:?}, {case}");
     }
 }
+
+/// A long chain beside a tree, against the same rows in short passes.
+pub(crate) fn prompts_match_plain_decoding<B: Backend>(b: &mut B) {
+    let (prompt, tree) =
+        (Vec::from_iter(0..150), random_tree(&mut fastrand::Rng::with_seed(8), 5, 999));
+    for (committed, heads, format, window) in [
+        (0, HEADS[4], KvFormat::F16, None),
+        (230, HEADS[1], KvFormat::Q8_0, Some(140)),
+        (100, HEADS[0], KvFormat::F32, None),
+        // Far enough for splits to have grown.
+        (4200, (8, 8, 16), KvFormat::F16, None),
+    ] {
+        let (mut cache, mask) =
+            (Cache::new(b, heads, format), Some(Mask::TREE.with_window(window)));
+        let prompt = if committed > 1000 { &prompt[..70] } else { &prompt };
+        cache.append(b, 0, &Vec::from_iter(1000..1000 + committed));
+        let together = cache.pass(b, &[(0, &Tree::chain(prompt)), (1, &tree)], mask);
+        let mut apart = Vec::new();
+        for piece in prompt.chunks(37) {
+            apart.extend(cache.pass(b, &[(0, &Tree::chain(piece))], mask));
+            cache.paged.commit(b, 0, &Vec::from_iter(0..piece.len())).unwrap();
+        }
+        apart.extend(cache.pass(b, &[(1, &tree)], mask));
+        assert!(bits(&together) == bits(&apart), "{committed} committed, {heads:?}, {format}");
+
+        if committed > 1000 {
+            let mut reference = Cache::new(&mut Reference, heads, format);
+            reference.append(&mut Reference, 0, &Vec::from_iter(1000..1000 + committed));
+            let expected = reference.pass(&mut Reference, &[(0, &Tree::new(prompt[0]))], mask);
+            assert_close(&together[..expected.len()], &expected, 4e-3, "a long context");
+        }
+    }
+}

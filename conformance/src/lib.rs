@@ -3,6 +3,7 @@
 
 mod attention;
 mod matmul;
+mod models;
 mod rows;
 
 use blockdraft_backend::{Backend, KvFormat, KvShape, Layout, Paged};
@@ -20,9 +21,13 @@ pub fn checks<B: Backend>() -> Vec<Check<B>> {
         ("matmul is width-invariant", matmul::is_width_invariant),
         ("attention agrees with the reference", attention::agrees),
         ("a tree attends as plain decoding does", attention::trees_match_plain_decoding),
+        ("a prompt attends as plain decoding does", attention::prompts_match_plain_decoding),
         ("row operations agree with the reference", rows::agree),
         ("lattices agree with the reference", rows::lattices_agree),
         ("walks agree with the reference", rows::walks_agree),
+        ("targets match their goldens", models::targets_match_goldens),
+        ("drafters match their goldens", models::drafters_match_goldens),
+        ("speculation changes no bit", models::speculation_changes_no_bit),
     ]
 }
 

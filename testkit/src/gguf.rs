@@ -35,17 +35,35 @@ impl GgufWriter {
         self.raw(key, 8, &bytes)
     }
 
+    /// Adds `len` values of GGUF type `kind`, already encoded.
+    pub fn array(self, key: &str, kind: u32, len: usize, values: &[u8]) -> Self {
+        self.raw(key, 9, &[&kind.to_le_bytes()[..], &(len as u64).to_le_bytes(), values].concat())
+    }
+
+    /// Adds an array of strings.
+    pub fn strings(self, key: &str, values: &[String]) -> Self {
+        let mut bytes = Vec::new();
+        values.iter().for_each(|value| put_string(&mut bytes, value));
+        self.array(key, 8, values.len(), &bytes)
+    }
+
     /// Adds a tensor of ggml type `kind`, with its shape in row-major order.
     pub fn tensor(mut self, name: &str, kind: u32, shape: &[u64], data: &[u8]) -> Self {
+        let offset = self.data.len().next_multiple_of(32);
+        self.data.resize(offset, 0);
+        self.data.extend(data);
+        self.tensor_at(name, kind, shape, offset as u64)
+    }
+
+    /// Lists a tensor whose bytes the caller will write, at `offset` past the end of this file.
+    pub fn tensor_at(mut self, name: &str, kind: u32, shape: &[u64], offset: u64) -> Self {
         let (count, info) = &mut self.tensors;
         *count += 1;
         put_string(info, name);
         info.extend((shape.len() as u32).to_le_bytes());
         info.extend(shape.iter().rev().flat_map(|len| len.to_le_bytes()));
         info.extend(kind.to_le_bytes());
-        self.data.resize(self.data.len().next_multiple_of(32), 0);
-        info.extend((self.data.len() as u64).to_le_bytes());
-        self.data.extend(data);
+        info.extend(offset.to_le_bytes());
         self
     }
 

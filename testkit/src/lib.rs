@@ -1,19 +1,29 @@
 //! Fixtures, comparisons and file writers for the workspace's tests.
 
 mod gguf;
+mod synth;
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 pub use gguf::GgufWriter;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
+pub use synth::{Sizes, Synthetic};
 use tempfile::TempDir;
+
+static FIXTURES: OnceLock<PathBuf> = OnceLock::new();
+
+/// Looks for fixtures in a copy of their folder. It has no effect once one has been looked for.
+pub fn use_fixtures_in(folder: &Path) {
+    FIXTURES.get_or_init(|| folder.to_owned());
+}
 
 /// The path of a file or folder under `testkit/fixtures`.
 pub fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name)
+    FIXTURES.get_or_init(|| Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures")).join(name)
 }
 
 /// A temporary copy of a fixture folder's files, for a test to alter.

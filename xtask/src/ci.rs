@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{build, layers, metadata, root, workloads};
+use crate::{build, gpu_check, layers, metadata, ptx, root, workloads};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Add the slow checks, which download the default model.
+    /// Add the slow checks, which download the default model and NVIDIA's compiler.
     #[arg(long)]
     full: bool,
     /// With --full: a folder of .jsonl prompt files, on all of which speculation must change no token.
@@ -21,13 +21,19 @@ pub(crate) fn run(sh: &Shell, args: Args) -> Result<()> {
     let prompts = args.prompts.map(|folder| sh.current_dir().join(folder));
     sh.change_dir(root());
     layers::check(sh, &metadata(sh)?)?;
+    ptx::check_fresh(sh)?;
     cmd!(sh, "cargo fmt --all --check").run()?;
-    cmd!(sh, "cargo clippy --workspace --all-targets -- -D warnings").run()?;
-    cmd!(sh, "cargo doc --workspace --no-deps").env("RUSTDOCFLAGS", "-D warnings").run()?;
+    cmd!(sh, "cargo clippy --workspace --all-features --all-targets -- -D warnings").run()?;
+    cmd!(sh, "cargo doc --workspace --all-features --no-deps")
+        .env("RUSTDOCFLAGS", "-D warnings")
+        .run()?;
     // Each crate's example is also its doctest, so this runs them.
-    cmd!(sh, "cargo test --workspace").run()?;
+    cmd!(sh, "cargo test --workspace --all-features").run()?;
     if args.full {
-        cmd!(sh, "cargo test --workspace --tests -- --ignored --test-threads 1").run()?;
+        ptx::run(sh, &ptx::Args::for_checking())?;
+        gpu_check::build(sh)?;
+        cmd!(sh, "cargo test --workspace --all-features --tests -- --ignored --test-threads 1")
+            .run()?;
         match prompts {
             Some(folder) => {
                 workloads::compare(sh, &build(sh)?, &workloads::Args::for_checking(folder))?

@@ -2,8 +2,10 @@
 
 mod bench;
 mod ci;
+mod gpu_check;
 mod layers;
 mod peer;
+mod ptx;
 mod workloads;
 
 use std::path::{Path, PathBuf};
@@ -20,6 +22,10 @@ enum Task {
     Build,
     /// Check formatting, lints, docs and the dependency rules, and run the tests.
     Ci(ci::Args),
+    /// Compile the CUDA kernels to the PTX that the program embeds, and check it with the assembler.
+    Ptx(ptx::Args),
+    /// Build one executable that checks and times the CUDA backend on a real card.
+    GpuCheck(gpu_check::Args),
     /// Measure speed and accuracy. With no subcommand, compares speed with llama.cpp.
     Bench(bench::Args),
     /// Show the time in each operation. Takes the flags of `blockdraft bench cost`.
@@ -34,6 +40,8 @@ fn main() -> Result<()> {
     match task {
         Task::Build => build(&sh).map(|program| println!("{}", program.display())),
         Task::Ci(args) => ci::run(&sh, args),
+        Task::Ptx(args) => ptx::run(&sh, &args),
+        Task::GpuCheck(args) => gpu_check::run(&sh, args),
         Task::Bench(args) => bench::run(&sh, args),
         Task::Profile { flags } => {
             let program = build(&sh)?;

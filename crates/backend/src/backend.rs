@@ -4,7 +4,7 @@ use blockdraft_kv::Move;
 use blockdraft_quant::MatrixSource;
 use blockdraft_verify::{Lattice, Sampler, Step, Tree};
 
-use crate::{Convolution, KvShape, Layout, Mask, Norm, Profile, Result, Selector};
+use crate::{Convolution, Heads, KvShape, Layout, Mask, Norm, Profile, Result, Selector};
 
 /// A device, and the operations that models are written in.
 ///
@@ -25,6 +25,9 @@ pub trait Backend: Sized + Send + 'static {
     type Kv: Send;
     /// A [`Layout`] in the form that operations read.
     type Batch: Default + Send;
+
+    /// Prompt tokens in one pass. More would not be faster, and would need more scratch.
+    const PREFILL_ROWS: usize = 128;
 
     /// Loads a matrix.
     fn matrix(&mut self, source: &dyn MatrixSource) -> Result<Self::Matrix>;
@@ -121,6 +124,22 @@ pub trait Backend: Sized + Send + 'static {
         keys_values: [&Self::Buffer; 2],
         batch: &Self::Batch,
     ) -> Result<()>;
+    /// [`norm_rope`](Self::norm_rope) on the queries and the keys, and then
+    /// [`store_kv`](Self::store_kv), which a backend may do at once.
+    fn rope_and_store(
+        &mut self,
+        kv: &mut Self::Kv,
+        layer: usize,
+        heads: Heads<'_, Self>,
+        batch: &Self::Batch,
+    ) -> Result<()> {
+        let Heads { queries, keys: (keys, key_norm), values, angles, head_dim } = heads;
+        if let Some((queries, norm)) = queries {
+            self.norm_rope(queries, head_dim, norm, angles)?;
+        }
+        self.norm_rope(keys, head_dim, key_norm, angles)?;
+        self.store_kv(kv, layer, [keys, values], batch)
+    }
     /// Grouped-query attention over the cache, in which the rows' own entries must be stored already.
     fn attend(
         &mut self,
@@ -166,6 +185,14 @@ pub trait Backend: Sized + Send + 'static {
         trees: &mut [(&Tree, &mut Sampler)],
     ) -> Result<Vec<Vec<Step>>>;
 
+    /// Runs any queued operations, and waits for them.
+    fn finish(&mut self) -> Result<()> {
+        Ok(())
+    }
+    /// The kernels that have run on a device other than the host.
+    fn kernel_launches(&self) -> u64 {
+        0
+    }
     /// Starts timing each kind of operation, which slows a pass a little.
     fn start_profile(&mut self) {}
     /// Stops timing, and returns the times. A backend that cannot time itself returns none.

@@ -12,6 +12,8 @@ pub enum BackendError {
     #[error("the {backend} backend does not support {what}")]
     Unsupported { backend: &'static str, what: String },
     #[error(transparent)]
+    Device(Box<dyn std::error::Error + Send + Sync>),
+    #[error(transparent)]
     Sampling(#[from] blockdraft_verify::SamplingError),
 }
 

@@ -23,4 +23,4 @@ pub use layout::{Layout, Segment};
 pub use paged::Paged;
 pub use profile::Profile;
 pub use reference::Reference;
-pub use shapes::{Convolution, KvFormat, KvShape, Mask, Norm, Selector};
+pub use shapes::{Convolution, Heads, KvFormat, KvShape, Mask, Norm, Selector};

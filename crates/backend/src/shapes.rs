@@ -126,6 +126,37 @@ impl<B: Backend> Norm<B> {
     }
 }
 
+/// Rows of heads that RoPE turns in place, and the norm that each head gets first.
+type Turned<'a, B> = (&'a mut <B as Backend>::Buffer, Option<&'a Norm<B>>);
+
+/// A layer's projections, on their way to attention and the cache.
+#[non_exhaustive]
+pub struct Heads<'a, B: Backend> {
+    /// None if the rows are only cached.
+    pub queries: Option<Turned<'a, B>>,
+    /// The keys.
+    pub keys: Turned<'a, B>,
+    /// The values, which are stored as they are.
+    pub values: &'a B::Buffer,
+    /// From [`rope_angles`](Backend::rope_angles).
+    pub angles: &'a B::Buffer,
+    /// Channels in a head.
+    pub head_dim: usize,
+}
+
+impl<'a, B: Backend> Heads<'a, B> {
+    /// Heads from their fields.
+    pub fn new(
+        queries: Option<Turned<'a, B>>,
+        keys: Turned<'a, B>,
+        values: &'a B::Buffer,
+        angles: &'a B::Buffer,
+        head_dim: usize,
+    ) -> Self {
+        Heads { queries, keys, values, angles, head_dim }
+    }
+}
+
 /// One side of DFlash2's depthwise convolution, whose kernel differs from row to row:
 /// `Σ_tap (base[side, tap, channel] + offsets[row, side, tap, group]) * x[row - tap, channel]`.
 #[non_exhaustive]

@@ -1,8 +1,8 @@
 //! The flags that choose and load a model and its drafter.
 
 use anyhow::{Result, bail};
-use blockdraft_runtime::{Checkpoint, Engine, Isa, KvFormat, Quantization};
-use clap::builder::RangedU64ValueParser;
+use blockdraft_runtime::{Checkpoint, Device, Engine, Isa, KvFormat, Quantization};
+use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 
 use crate::output::{note, size};
 use crate::{Usage, bundled, hub};
@@ -26,8 +26,8 @@ pub(crate) struct ModelArgs {
     /// The most tokens in a prompt and its reply together [default: the trained length]
     #[arg(long, value_name = "N", value_parser = within(1, i32::MAX as u64))]
     context: Option<usize>,
-    /// Where to run.
-    #[arg(long, value_enum, default_value = "auto")]
+    /// Where to run. auto takes an NVIDIA card if there is one that can hold the model.
+    #[arg(long, default_value_t, value_parser = devices())]
     device: Device,
     /// CPU threads [default: one for each physical core]
     #[arg(long, value_name = "N", value_parser = within(1, 1024))]
@@ -37,11 +37,12 @@ pub(crate) struct ModelArgs {
     isa: Option<Isa>,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Device {
-    Auto,
-    Cpu,
-    Cuda,
+fn devices() -> impl TypedValueParser<Value = Device> {
+    let all = [Device::Auto, Device::Cpu, Device::Cuda, Device::CudaEmulated];
+    let is_missing = |device| device == Device::CudaEmulated && !cfg!(feature = "cuda-emulated");
+    let names = all.map(|device| PossibleValue::new(device.name()).hide(is_missing(device)));
+    PossibleValuesParser::new(names)
+        .map(move |name| all.into_iter().find(|device| device.name() == name).unwrap_or_default())
 }
 
 pub(crate) fn within(least: u64, most: u64) -> RangedU64ValueParser<usize> {
@@ -74,9 +75,6 @@ impl ModelArgs {
     }
 
     pub(crate) fn load(&self) -> Result<Loaded> {
-        if self.device == Device::Cuda {
-            bail!("this build has no CUDA backend; use --device cpu");
-        }
         let choice = self.draft_choice()?;
         let target = hub::open(&self.model)?;
         let drafter = match choice {
@@ -97,7 +95,7 @@ impl ModelArgs {
         if let Some(threads) = self.threads {
             builder = builder.threads(threads);
         }
-        let engine = builder.isa(self.isa.unwrap_or_else(Isa::best)).build()?;
+        let engine = builder.device(self.device).isa(self.isa.unwrap_or_else(Isa::best)).build()?;
 
         let weights: Vec<_> = engine
             .weight_bytes()
@@ -105,9 +103,10 @@ impl ModelArgs {
             .map(|&(format, bytes)| format!("{} of {format}", size(bytes)))
             .collect();
         note(format_args!(
-            "model: {}, {}, on cpu ({})",
+            "model: {}, {}, on {} ({})",
             self.model,
             weights.join(" and "),
+            engine.device(),
             engine.device_description()
         ));
         if choice == bundled::NAME && !bundled::was_trained_for(&target)? {

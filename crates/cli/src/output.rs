@@ -35,7 +35,7 @@ pub(crate) fn answer(
     let reply;
     if as_json {
         reply = engine.generate(request)?;
-        print(reply_json(request, &reply, drafters))?;
+        print(reply_json(engine, request, &reply, drafters))?;
     } else {
         let (mut stdout, mut written) = (io::stdout(), Ok(()));
         reply = engine.stream(request, |text| {
@@ -63,15 +63,15 @@ pub(crate) fn answer(
     Ok(reply)
 }
 
-fn reply_json(request: &Request, reply: &Reply, drafters: &[String]) -> Value {
+fn reply_json(engine: &Engine, request: &Request, reply: &Reply, drafters: &[String]) -> Value {
     let mut object = json!({
         "text": reply.text,
         "token_ids": reply.tokens,
         "prompt_tokens": request.prompt.len(),
         "finish_reason": if reply.finish == Finish::Length { "length" } else { "stop" },
         "seed": request.sampling.seed,
-        "device": "cpu",
-        "kernel_launches": 0,
+        "device": engine.device().name(),
+        "kernel_launches": reply.kernel_launches,
         "prefill_tokens_per_second": reply.prefill_rate(),
         "decode_tokens_per_second": reply.decode_rate(),
         "speculation": {

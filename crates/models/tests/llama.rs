@@ -1,4 +1,4 @@
-//! Llama on the reference backend, against transformers' outputs.
+//! Loading Llama. The conformance suite checks its outputs, on every backend.
 
 use std::path::Path;
 
@@ -16,26 +16,11 @@ fn load(path: &Path, quantization: Quantization) -> Result<Model<Reference>, Mod
     Model::load(&mut Reference, &Checkpoint::open(path)?, options)
 }
 
-fn logits_of(model: &mut Model<Reference>, taps: &[usize]) -> Vec<f32> {
+fn logits_of(model: &mut Model<Reference>) -> Vec<f32> {
     let prompt = Tree::chain(&Tensors::golden("llama").ids("input_ids"));
     Reference
-        .read(model.forward(&mut Reference, &[Input::new(0, &prompt, Logits::All)], taps).unwrap())
+        .read(model.forward(&mut Reference, &[Input::new(0, &prompt, Logits::All)], &[]).unwrap())
         .unwrap()
-}
-
-#[test]
-fn both_formats_match_the_golden_logits_and_hidden_states() {
-    let golden = Tensors::golden("llama");
-    let states = golden.floats("hidden_states");
-    let state = |layer: usize, row: usize| states[((layer + 1) * 48 + row) * 64..][..64].to_vec();
-    let taps = [4, 0, 5];
-    let features: Vec<f32> =
-        (0..48).flat_map(|row| taps.map(|layer| state(layer, row)).concat()).collect();
-    for name in ["llama", "llama/model.gguf"] {
-        let mut model = load(&fixture(name), Quantization::None).unwrap();
-        assert_close(&logits_of(&mut model, &taps), &golden.floats("logits"), 1e-3, name);
-        assert_close(model.as_target().features.values(), &features, 1e-3, name);
-    }
 }
 
 #[test]
@@ -47,7 +32,7 @@ fn llama3_rope_scaling_matches_transformers() {
             "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64,
         });
     });
-    let logits = logits_of(&mut load(folder.path(), Quantization::None).unwrap(), &[]);
+    let logits = logits_of(&mut load(folder.path(), Quantization::None).unwrap());
     // The start of the last row, from transformers in float32 with these settings.
     assert_close(
         &logits[47 * 512..][..6],

@@ -1,23 +1,24 @@
 //! One quantized block with its fields unpacked: the meeting point of file bytes, floats and the
-//! kernels' layout.
+//! kernels' layouts. Shared within this workspace; not part of the API.
 
 use half::f16;
 
 use crate::Format::{self, *};
 
-pub(crate) struct Block {
+pub struct Block {
     /// One unsigned code per value. Formats without a minimum are centred on half their range.
-    pub(crate) codes: [u8; 256],
-    pub(crate) scale: f16,
+    pub codes: [u8; 256],
+    pub scale: f16,
     /// Q4_1 and Q5_1 add this. Q4_K and Q5_K subtract it, times the group's minimum.
-    pub(crate) min: f16,
+    pub min: f16,
     /// Q4_K and Q5_K: eight scales, then eight minimums. Q6_K: sixteen signed scales.
-    pub(crate) groups: [u8; 16],
+    pub groups: [u8; 16],
 }
 
 impl Format {
     /// Bits in a code.
-    pub(crate) const fn bits(self) -> u32 {
+    #[doc(hidden)]
+    pub const fn bits(self) -> u32 {
         match self {
             Q4_0 | Q4_1 | Q4_K => 4,
             Q5_0 | Q5_1 | Q5_K => 5,
@@ -30,7 +31,7 @@ impl Format {
 }
 
 impl Block {
-    pub(crate) const EMPTY: Block =
+    pub const EMPTY: Block =
         Block { codes: [0; 256], scale: f16::ZERO, min: f16::ZERO, groups: [0; 16] };
 
     pub(crate) fn decode(&self, format: Format, values: &mut [f32]) {
@@ -50,7 +51,7 @@ impl Block {
         }
     }
 
-    pub(crate) fn read(&mut self, format: Format, bytes: &[u8]) {
+    pub fn read(&mut self, format: Format, bytes: &[u8]) {
         self.transfer(format, &mut Reader(bytes));
     }
 

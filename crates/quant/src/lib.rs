@@ -9,7 +9,8 @@
 //! ```
 
 mod arena;
-mod block;
+#[doc(hidden)]
+pub mod block;
 mod format;
 mod kernel;
 mod matmul;

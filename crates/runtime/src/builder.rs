@@ -7,9 +7,9 @@ use blockdraft_models::{LoadOptions, ModelConfig, Quantization};
 use blockdraft_text::{ChatTemplate, Tokenizer};
 use blockdraft_verify::Sampling;
 
-use crate::Engine;
-use crate::decoder::Decoder;
+use crate::decoder::{Decode, Decoder};
 use crate::error::Result;
+use crate::{Device, Engine};
 
 /// The settings of an [`Engine`] that are fixed when it loads.
 #[must_use]
@@ -20,6 +20,7 @@ pub struct EngineBuilder<'a> {
     context: Option<usize>,
     threads: Option<usize>,
     isa: Isa,
+    device: Device,
 }
 
 impl<'a> EngineBuilder<'a> {
@@ -31,6 +32,7 @@ impl<'a> EngineBuilder<'a> {
             context: None,
             threads: None,
             isa: Isa::best(),
+            device: Device::Auto,
         }
     }
 
@@ -57,6 +59,11 @@ impl<'a> EngineBuilder<'a> {
         EngineBuilder { context: Some(tokens), ..self }
     }
 
+    /// Where to run. The default is [`Device::Auto`].
+    pub fn device(self, device: Device) -> Self {
+        EngineBuilder { device, ..self }
+    }
+
     /// The default is one thread for each physical core.
     pub fn threads(self, threads: usize) -> Self {
         EngineBuilder { threads: Some(threads.max(1)), ..self }
@@ -70,24 +77,37 @@ impl<'a> EngineBuilder<'a> {
     /// Loads everything. The checkpoints are not needed afterwards.
     pub fn build(self) -> Result<Engine> {
         let context = self.context.unwrap_or(ModelConfig::read(self.target)?.context);
+        let (tokenizer, template) =
+            (Tokenizer::load(self.target)?, ChatTemplate::load(self.target)?);
+        let sampling = recommended_sampling(self.target)?;
+        let (device, (decoder, description)) = match self.device {
+            Device::Cpu => (Device::Cpu, self.load_on_cpu()?),
+            Device::Auto => match self.load_on_card() {
+                Err(reason) if reason.is_the_devices() => {
+                    let (decoder, cpu) = self.load_on_cpu()?;
+                    (Device::Cpu, (decoder, format!("{cpu}; {reason}")))
+                }
+                loaded => (Device::Cuda, loaded?),
+            },
+            card => (card, self.load_on_card()?),
+        };
+        Ok(Engine { decoder, tokenizer, template, sampling, device, description, context })
+    }
+
+    fn load_on_cpu(&self) -> Result<(Box<dyn Decode>, String)> {
         let threads = self.threads.unwrap_or_else(Cpu::default_threads);
-        Ok(Engine {
-            tokenizer: Tokenizer::load(self.target)?,
-            template: ChatTemplate::load(self.target)?,
-            sampling: recommended_sampling(self.target)?,
-            decoder: Box::new(Decoder::load(
-                Cpu::new(self.isa, threads)?,
-                self.target,
-                self.drafter,
-                self.options,
-            )?),
-            device: format!(
-                "{}, {threads} thread{}",
-                self.isa,
-                if threads == 1 { "" } else { "s" }
-            ),
-            context,
-        })
+        let decoder =
+            Decoder::load(Cpu::new(self.isa, threads)?, self.target, self.drafter, self.options)?;
+        Ok((
+            Box::new(decoder),
+            format!("{}, {threads} thread{}", self.isa, if threads == 1 { "" } else { "s" }),
+        ))
+    }
+
+    fn load_on_card(&self) -> Result<(Box<dyn Decode>, String)> {
+        let cuda = self.device.open_card()?;
+        let name = cuda.name().to_owned();
+        Ok((Box::new(Decoder::load(cuda, self.target, self.drafter, self.options)?), name))
     }
 }
 

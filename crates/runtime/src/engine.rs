@@ -11,10 +11,10 @@ use blockdraft_verify::{Sampler, Sampling, Tree};
 use crate::decoder::Decode;
 use crate::error::Result;
 use crate::reply::Writer;
-use crate::{EngineBuilder, Error, Reply, Request, Shape, StepRecord};
+use crate::{Device, EngineBuilder, Error, Reply, Request, Shape, StepRecord};
 
 /// The fastest chain in the measurements of docs/benchmarks.md.
-const DEFAULT_WIDTH: usize = 4;
+const DEFAULT_WIDTH: usize = 3;
 
 /// A loaded model, with its drafter if it has one. It serves one request at a time, and keeps that
 /// request's cache so that the next runs only what differs.
@@ -23,7 +23,8 @@ pub struct Engine {
     pub(crate) tokenizer: Tokenizer,
     pub(crate) template: Option<ChatTemplate>,
     pub(crate) sampling: Sampling,
-    pub(crate) device: String,
+    pub(crate) device: Device,
+    pub(crate) description: String,
     pub(crate) context: usize,
 }
 
@@ -53,9 +54,14 @@ impl Engine {
         &self.sampling
     }
 
-    /// What it runs on, in words.
+    /// What it runs on, which is never [`Device::Auto`].
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// The same in words, with the reason if a card was passed over.
     pub fn device_description(&self) -> &str {
-        &self.device
+        &self.description
     }
 
     /// The bytes of the target's matrices in each format, most first.
@@ -106,6 +112,7 @@ impl Engine {
         }
 
         let (decoder, started) = (&mut *self.decoder, Instant::now());
+        let launched = decoder.kernel_launches();
         let fresh = &prompt[decoder.rewind_to(context)..];
         let first = decoder.prefill(fresh, Some(&mut sampler))?;
         (writer.reply.prefilled, writer.reply.prefill_time) = (fresh.len(), started.elapsed());
@@ -137,6 +144,7 @@ impl Engine {
             reply.trace.extend(request.trace.then(|| StepRecord { tree, accepted: taken - 1 }));
         }
         writer.reply.decode_time = started.elapsed();
+        writer.reply.kernel_launches = decoder.kernel_launches() - launched;
         Ok(writer.into_reply())
     }
 

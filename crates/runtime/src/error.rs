@@ -12,6 +12,8 @@ pub enum Error {
     #[error(transparent)]
     Backend(#[from] blockdraft_backend::BackendError),
     #[error(transparent)]
+    Cuda(#[from] blockdraft_cuda::CudaError),
+    #[error(transparent)]
     Model(#[from] blockdraft_models::ModelError),
     #[error(transparent)]
     Draft(#[from] blockdraft_draft::DraftError),

@@ -9,6 +9,7 @@
 
 mod builder;
 mod decoder;
+mod device;
 mod engine;
 mod error;
 mod measure;
@@ -23,6 +24,7 @@ pub use blockdraft_quant::Format;
 pub use blockdraft_text::{ChatTemplate, Message, Tokenizer};
 pub use blockdraft_verify::{Sampling, Tree};
 pub use builder::EngineBuilder;
+pub use device::Device;
 pub use engine::Engine;
 pub use error::Error;
 pub use measure::{Pass, Perplexity};

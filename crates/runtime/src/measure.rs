@@ -99,9 +99,8 @@ impl Engine {
         let (context, rows) = tokens.split_at(depth);
         let decoder = &mut *self.decoder;
         let cached = decoder.rewind_to(context);
-        // Sampling makes a backend that queues its work finish it.
+        decoder.prefill(&context[cached..], None)?;
         let mut sampler = Sampler::new(Sampling::default(), &[])?;
-        decoder.prefill(&context[cached..], Some(&mut sampler))?;
 
         if profile {
             decoder.start_profile();

@@ -53,6 +53,8 @@ pub struct Reply {
     pub steps: usize,
     /// Their rows in all, anchors included.
     pub rows: usize,
+    /// The kernels that ran on a card, for the prompt too.
+    pub kernel_launches: u64,
     /// Each step, if the request asked for them.
     pub trace: Vec<StepRecord>,
 }

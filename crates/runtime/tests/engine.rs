@@ -3,7 +3,8 @@
 use std::ops::ControlFlow;
 
 use blockdraft_runtime::{
-    Checkpoint, Engine, EngineBuilder, Finish, Isa, KvFormat, Pass, Quantization, Request, Shape,
+    Checkpoint, Device, Engine, EngineBuilder, Finish, Isa, KvFormat, Pass, Quantization, Request,
+    Shape,
 };
 use blockdraft_testkit::{Tensors, assert_refused, copy_of, edit_json, fixture};
 use serde_json::json;
@@ -15,7 +16,7 @@ fn engine(
 ) -> Engine {
     let [target, drafter] = [model, "drafters/dflash2-speculators"]
         .map(|name| Checkpoint::open(fixture(name)).unwrap());
-    let builder = Engine::builder(&target);
+    let builder = Engine::builder(&target).device(Device::Cpu);
     set(if drafts { builder.drafter(&drafter) } else { builder }).build().unwrap()
 }
 

@@ -19,4 +19,4 @@ mod tree;
 pub use lattice::Lattice;
 pub use sampler::{Sampler, Sampling, SamplingError};
 pub use top::top_k;
-pub use tree::{Step, Tree, walk};
+pub use tree::{Step, Tree, walk, walk_chosen};

@@ -74,7 +74,8 @@ impl Sampling {
         })
     }
 
-    fn penalizes(&self) -> bool {
+    /// Whether any penalty is on.
+    pub fn penalizes(&self) -> bool {
         self.repetition_penalty != 1.0
             || self.presence_penalty != 0.0
             || self.frequency_penalty != 0.0
@@ -147,11 +148,31 @@ impl Sampler {
         } else {
             vectorize!(isa, |s| draw(s, logits, best, &self.sampling, noise, &mut self.scores))
         };
+        self.advance(token);
+        Ok(token)
+    }
+
+    /// Moves on past `token`.
+    pub(crate) fn advance(&mut self, token: u32) {
         self.position += 1;
         if self.sampling.penalizes() {
             *self.seen.entry(token).or_default() += 1;
         }
-        Ok(token)
+    }
+
+    /// The settings.
+    pub fn sampling(&self) -> &Sampling {
+        &self.sampling
+    }
+
+    /// The position of the next token.
+    pub fn position(&self) -> u32 {
+        self.position
+    }
+
+    /// The tokens that penalties apply to, each with its count in the output.
+    pub fn seen(&self) -> impl Iterator<Item = (u32, u32)> {
+        self.seen.iter().map(|(&token, &count)| (token, count))
     }
 
     /// What the noise will add to `token`, on the scale of logits, `ahead` positions after the next.

@@ -79,9 +79,26 @@ pub fn walk(
 ) -> Result<Vec<Step>, SamplingError> {
     assert!(logits.len().is_multiple_of(tree.width()), "logits must have a row per node");
     let vocab = logits.len() / tree.width();
+    follow(tree, |node| sampler.sample(&logits[node * vocab..][..vocab]))
+}
+
+/// The same walk, for a device that has sampled after every node at once. `chosen` gives the token
+/// that `sampler` would choose after a node, had it walked there.
+pub fn walk_chosen(
+    tree: &Tree,
+    sampler: &mut Sampler,
+    chosen: impl Fn(usize) -> Result<u32, SamplingError>,
+) -> Result<Vec<Step>, SamplingError> {
+    follow(tree, |node| chosen(node).inspect(|&token| sampler.advance(token)))
+}
+
+fn follow(
+    tree: &Tree,
+    mut sample: impl FnMut(usize) -> Result<u32, SamplingError>,
+) -> Result<Vec<Step>, SamplingError> {
     let (mut steps, mut next) = (Vec::new(), Some(0));
     while let Some(node) = next {
-        let token = sampler.sample(&logits[node * vocab..][..vocab])?;
+        let token = sample(node)?;
         steps.push(Step { node, token });
         next = tree.child(node, token);
     }

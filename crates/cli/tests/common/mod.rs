@@ -11,6 +11,8 @@ use serde_json::Value;
 pub(crate) fn blockdraft(line: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_blockdraft"));
     command.args(line.split_whitespace()).current_dir(blockdraft_testkit::fixture(""));
+    // Tests expect the same answers on a machine with a card.
+    command.env("CUDA_VISIBLE_DEVICES", "");
     command
 }
 

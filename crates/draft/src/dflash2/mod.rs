@@ -105,6 +105,12 @@ impl<B: Backend> DFlash2<B> {
             buffers: Buffers::default(),
         })
     }
+
+    /// The final hidden states and the logits of the last draft, for tests.
+    #[doc(hidden)]
+    pub fn last_outputs(&self) -> [&B::Buffer; 2] {
+        [&self.buffers.normed, &self.buffers.logits]
+    }
 }
 
 impl<B: Backend> Drafter<B> for DFlash2<B> {

@@ -1,9 +1,7 @@
-//! DFlash2 against the outputs of its reference implementations.
+//! Reading DFlash2's settings. The conformance suite checks its outputs, on every backend.
 
-use blockdraft_backend::{KvFormat, Reference};
-use blockdraft_models::Quantization;
-use blockdraft_testkit::{Tensors, assert_close, assert_refused, copy_of, edit_json, fixture};
-use blockdraft_verify::{Sampler, Sampling};
+use blockdraft_backend::Reference;
+use blockdraft_testkit::{assert_refused, copy_of, edit_json, fixture};
 use serde_json::{Value, json};
 
 use super::*;
@@ -19,76 +17,6 @@ fn target_with(layers: usize) -> ModelConfig {
     let mut config = ModelConfig::read(&open("llama")).unwrap();
     config.layers = layers;
     config
-}
-
-#[test]
-fn every_layout_matches_its_golden() {
-    let mut options = LoadOptions::default();
-    (options.quantization, options.kv) = (Quantization::None, KvFormat::F32);
-    for (folder, file, target, layers) in [
-        ("dflash2", "", "qwen35", 8),
-        ("dflash2", "model.gguf", "qwen35", 8),
-        ("dflash2-glimmer", "", "glimmer", 8),
-        ("dflash2-glimmer", "model.gguf", "glimmer", 8),
-        ("dflash2-speculators", "", "llama", 6),
-    ] {
-        let (b, golden) = (&mut Reference, Tensors::golden(&format!("drafters/{folder}")));
-        let checkpoint = open(&format!("drafters/{folder}/{file}"));
-        let mut drafter = DFlash2::load(b, &checkpoint, &target_with(layers), options).unwrap();
-        let target = open(target);
-        let named = |end: &str| {
-            target.tensors().map(|tensor| tensor.name()).find(|name| name.ends_with(end))
-        };
-        let embedding = named("embed_tokens.weight").unwrap();
-        let [embedding, head] =
-            [embedding, named("lm_head.weight").unwrap_or(embedding)].map(|name| {
-                Weights::new(b, &target, Quantization::None).table(name, [512, 64]).unwrap()
-            });
-
-        for (cycle, new_rows) in [(0, 40), (1, 4)] {
-            let key = |name: &str| format!("cycle{cycle}.{name}");
-            let check = |found: &[f32], name| {
-                assert_close(
-                    found,
-                    &golden.floats(&key(name)),
-                    1e-3,
-                    format!("{folder}/{file} {}", key(name)),
-                )
-            };
-            let (context, anchor) =
-                (golden.ids(&key("context_ids")), golden.ids(&key("anchor"))[0]);
-            let mut features = Default::default();
-            b.write(&mut features, &golden.floats(&key("features")), 64 * drafter.taps().len())
-                .unwrap();
-            let target = Target::new(&embedding, &head, &features);
-            let rows = Vec::from_iter(0..new_rows);
-            drafter
-                .extend(
-                    b,
-                    &target,
-                    &[Accepted::new(0, &context[context.len() - new_rows..], &rows)],
-                )
-                .unwrap();
-            let lattice =
-                drafter.draft(b, &target, &[Anchor::new(0, anchor)], 99).unwrap().remove(0);
-
-            check(drafter.buffers.normed.values(), "hidden");
-            check(drafter.buffers.logits.values(), "logits");
-            let candidates: Vec<u32> =
-                (0..lattice.depth()).flat_map(|at| lattice.candidates(at).to_vec()).collect();
-            assert_eq!(candidates, golden.ids(&key("candidates")), "{folder}/{file}");
-            let edges =
-                (1..lattice.depth()).flat_map(|at| (0..16).map(move |previous| (at, previous)));
-            check(
-                &edges
-                    .flat_map(|(at, previous)| lattice.scores(at, previous).to_vec())
-                    .collect::<Vec<_>>(),
-                "lattice",
-            );
-            let chain = lattice.chain(anchor, 99, &Sampler::new(Sampling::default(), &[]).unwrap());
-            assert_eq!(chain.tokens()[1..], golden.ids(&key("draft")), "{folder}/{file}");
-        }
-    }
 }
 
 fn config_after(name: &str, layers: usize, edit: impl FnOnce(&mut Value)) -> Result<Config> {

@@ -1,7 +1,7 @@
 //! Attention and the gated MLP. Each stops short of its output matrix, because architectures differ
 //! in what they do with the result.
 
-use blockdraft_backend::{Backend, KvShape, Layout, Mask, Norm, Paged};
+use blockdraft_backend::{Backend, Heads, KvShape, Layout, Mask, Norm, Paged};
 
 use super::{LayerNames, LayerShape, Weights};
 use crate::error::Result;
@@ -116,8 +116,7 @@ impl<B: Backend> Attention<B> {
                 (&self.values, &mut s.values),
             ],
         )?;
-        b.norm_rope(&mut s.queries, self.head_dim, self.query_norm.as_ref(), &pass.angles)?;
-        self.store(b, pass, s)?;
+        self.store(b, true, pass, s)?;
         b.attend(&mut s.attended, &s.queries, &pass.cache.storage, self.layer, mask, &pass.batch)?;
         Ok(&s.attended)
     }
@@ -131,12 +130,20 @@ impl<B: Backend> Attention<B> {
         s: &mut Scratch<B::Buffer>,
     ) -> Result<()> {
         b.project(x, &mut [(&self.keys, &mut s.keys), (&self.values, &mut s.values)])?;
-        self.store(b, pass, s)
+        self.store(b, false, pass, s)
     }
 
-    fn store(&self, b: &mut B, pass: &mut Pass<B>, s: &mut Scratch<B::Buffer>) -> Result<()> {
-        b.norm_rope(&mut s.keys, self.head_dim, self.key_norm.as_ref(), &pass.angles)?;
-        Ok(b.store_kv(&mut pass.cache.storage, self.layer, [&s.keys, &s.values], &pass.batch)?)
+    fn store(
+        &self,
+        b: &mut B,
+        has_queries: bool,
+        pass: &mut Pass<B>,
+        s: &mut Scratch<B::Buffer>,
+    ) -> Result<()> {
+        let queries = has_queries.then_some((&mut s.queries, self.query_norm.as_ref()));
+        let keys = (&mut s.keys, self.key_norm.as_ref());
+        let heads = Heads::new(queries, keys, &s.values, &pass.angles, self.head_dim);
+        Ok(b.rope_and_store(&mut pass.cache.storage, self.layer, heads, &pass.batch)?)
     }
 }
 

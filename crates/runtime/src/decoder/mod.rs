@@ -35,6 +35,10 @@ pub(crate) trait Decode: Send {
     fn logits(&mut self, tree: &Tree) -> Result<Vec<f32>>;
     /// Keeps a path of the tree that was run last, and passes it on to the drafter.
     fn commit(&mut self, tree: &Tree, path: &[usize]) -> Result<()>;
+    /// Waits for what a backend has queued.
+    fn finish(&mut self) -> Result<()>;
+    fn prefill_rows(&self) -> usize;
+    fn kernel_launches(&self) -> u64;
     fn start_profile(&mut self);
     fn finish_profile(&mut self) -> Result<Profile>;
 }
@@ -142,6 +146,18 @@ impl<B: Backend> Decode for Decoder<B> {
         Ok(())
     }
 
+    fn finish(&mut self) -> Result<()> {
+        Ok(self.backend.finish()?)
+    }
+
+    fn prefill_rows(&self) -> usize {
+        B::PREFILL_ROWS
+    }
+
+    fn kernel_launches(&self) -> u64 {
+        self.backend.kernel_launches()
+    }
+
     fn start_profile(&mut self) {
         self.backend.start_profile();
     }
@@ -150,9 +166,6 @@ impl<B: Backend> Decode for Decoder<B> {
         Ok(self.backend.finish_profile()?)
     }
 }
-
-/// Prompt tokens per pass. More would not be faster, and would need more scratch.
-const PREFILL_ROWS: usize = 128;
 
 impl dyn Decode {
     /// Keeps what the caches hold of the start of `tokens`, and returns its length. Rows have the
@@ -170,7 +183,7 @@ impl dyn Decode {
         mut sampler: Option<&mut Sampler>,
     ) -> Result<Option<u32>> {
         let (mut chunks, mut sampled) =
-            (tokens.chunks(PREFILL_ROWS).map(Tree::chain).peekable(), None);
+            (tokens.chunks(self.prefill_rows()).map(Tree::chain).peekable(), None);
         while let Some(chain) = chunks.next() {
             match sampler.as_mut().filter(|_| chunks.peek().is_none()) {
                 Some(sampler) => sampled = Some(self.sample_last(&chain, sampler)?),
@@ -178,6 +191,7 @@ impl dyn Decode {
             }
             self.commit(&chain, &Vec::from_iter(0..chain.width()))?;
         }
+        self.finish()?;
         Ok(sampled)
     }
 }

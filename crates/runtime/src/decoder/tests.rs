@@ -9,7 +9,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::{Engine, Finish, Format, Isa, KvFormat, Quantization, Reply, Request, Shape};
+use crate::{Device, Engine, Finish, Format, Isa, KvFormat, Quantization, Reply, Request, Shape};
 
 /// Knows the whole sequence, and hides each true token among wrong ones.
 struct Oracle {
@@ -74,8 +74,13 @@ fn both_ways(
     lead: f32,
 ) -> (Reply, Reply) {
     let target = Checkpoint::open(fixture("llama")).unwrap();
-    let builder =
-        || Engine::builder(&target).threads(1).kv(options.kv).quantization(options.quantization);
+    let builder = || {
+        Engine::builder(&target)
+            .device(Device::Cpu)
+            .threads(1)
+            .kv(options.kv)
+            .quantization(options.quantization)
+    };
     let mut plain = Request { width: None, ..request.clone() };
     let mut engine = builder().context(context).build().unwrap();
     let expected = engine.generate(&plain).unwrap();

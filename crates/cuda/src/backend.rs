@@ -1,0 +1,335 @@
+//! The backend's operations, each of which checks its shapes and queues launches.
+
+use blockdraft_backend::{
+    Backend, Convolution, Heads, KvShape, Layout, Mask, Norm, Profile, Result, Selector,
+};
+use blockdraft_kv::Move;
+use blockdraft_parallel::ThreadPool;
+use blockdraft_quant::MatrixSource;
+use blockdraft_verify::{Lattice, Sampler, Step, Tree};
+use bytemuck::Zeroable;
+
+use crate::CudaError;
+use crate::args::*;
+use crate::batch::Batch;
+use crate::buffer::{Buffer, Vector};
+use crate::cache::{Kv, MOST_HEAD_DIM};
+use crate::device::Device;
+use crate::error::unsupported;
+use crate::kernels::Kernel;
+use crate::matmul::Matrix;
+use crate::memory::Memory;
+use crate::queue::{Grid, Queue};
+
+/// One NVIDIA card. What it loads and computes must be used with this value only.
+pub struct Cuda {
+    pub(crate) queue: Queue,
+    pub(crate) scratch: Scratch,
+    /// Repacks weights as they load.
+    pub(crate) loaders: ThreadPool,
+}
+
+/// Memory whose contents last only for one operation.
+#[derive(Default)]
+pub(crate) struct Scratch {
+    pub(crate) tables: Memory,
+    pub(crate) staged: Memory,
+    pub(crate) sums: Memory,
+    pub(crate) totals: Memory,
+    pub(crate) summaries: Memory,
+    pub(crate) pair: [Buffer; 2],
+}
+
+impl Cuda {
+    /// Opens the first card that the driver shows; `CUDA_VISIBLE_DEVICES` chooses another.
+    pub fn new() -> std::result::Result<Cuda, CudaError> {
+        Self::on(Device::open(false)?)
+    }
+
+    /// Runs the same kernels and host code on the CPU, very slowly, and checks every access. A
+    /// process can use either this or [`new`](Self::new).
+    #[cfg(feature = "emulated")]
+    pub fn emulated() -> std::result::Result<Cuda, CudaError> {
+        crate::emulator::load()?;
+        Self::on(Device::open(true)?)
+    }
+
+    fn on(device: Device) -> std::result::Result<Cuda, CudaError> {
+        let loaders = ThreadPool::new(ThreadPool::default_threads()).map_err(CudaError::Threads)?;
+        Ok(Cuda { queue: Queue::new(device)?, scratch: Scratch::default(), loaders })
+    }
+
+    /// The card's name.
+    pub fn name(&self) -> &str {
+        &self.queue.device.card.name
+    }
+
+    /// The card's free and total memory, in bytes.
+    pub fn memory(&self) -> Result<(usize, usize)> {
+        Ok(self.queue.device.memory()?)
+    }
+
+    /// How many times the queue has run as a graph.
+    pub fn graph_replays(&self) -> u64 {
+        self.queue.graphs.replays
+    }
+}
+
+impl Backend for Cuda {
+    type Matrix = Matrix;
+    type Vector = Vector;
+    type Buffer = Buffer;
+    type Kv = Kv;
+    type Batch = Batch;
+
+    const PREFILL_ROWS: usize = 512;
+
+    fn matrix(&mut self, source: &dyn MatrixSource) -> Result<Matrix> {
+        self.load_matrix(source)
+    }
+
+    fn vector(&mut self, values: &[f32]) -> Result<Vector> {
+        let mut memory = Memory::new(&self.queue.device, size_of_val(values), "the weights")?;
+        memory.write(0, values)?;
+        Ok(Vector { values: memory, len: values.len() })
+    }
+
+    fn kv(&mut self, shape: KvShape) -> Result<Kv> {
+        Kv::new(shape)
+    }
+
+    fn write(&mut self, out: &mut Buffer, values: &[f32], columns: usize) -> Result<()> {
+        self.queue.finish()?;
+        out.reshape(&self.queue.device, values.len() / columns, columns)?;
+        out.values.write(0, values)
+    }
+
+    fn read(&mut self, x: &Buffer) -> Result<Vec<f32>> {
+        self.queue.finish()?;
+        x.values.read(x.rows * x.columns)
+    }
+
+    fn prepare(&mut self, batch: &mut Batch, layout: &Layout, kv: &mut Kv) -> Result<()> {
+        kv.grow(&self.queue.device, layout.pages())?;
+        batch.set(&mut self.queue, layout, kv)
+    }
+
+    fn embed(&mut self, out: &mut Buffer, table: &Matrix, scale: f32, batch: &Batch) -> Result<()> {
+        assert!(batch.tokens_below <= table.outputs, "a token outside the table");
+        // A row's token is its first word.
+        self.decode_rows(
+            out,
+            table,
+            (batch.tables.rows, size_of::<RowInfo>() / 4, batch.rows),
+            scale,
+        )
+    }
+
+    fn pick_rows(&mut self, out: &mut Buffer, x: &Buffer, batch: &Batch) -> Result<()> {
+        assert!(batch.picks_below <= x.rows, "a pick outside the {} rows", x.rows);
+        let (picks, rows) = batch.picks;
+        let out = out.reshape_rounded(&self.queue.device, rows, x.columns)?;
+        let args =
+            CopyRowsArgs { out, x: x.address(), picks, columns: out.columns, first_column: 0 };
+        self.launch_rows("copy_rows", (rows, x.columns), args)
+    }
+
+    fn copy_columns(
+        &mut self,
+        out: &mut Buffer,
+        x: &Buffer,
+        part: usize,
+        parts: usize,
+    ) -> Result<()> {
+        assert!(part < parts, "part {part} of {parts}");
+        let (out, columns) =
+            (out.reshape(&self.queue.device, x.rows, parts * x.columns)?, x.columns as i32);
+        let args = CopyRowsArgs {
+            out,
+            x: x.address(),
+            picks: 0,
+            columns,
+            first_column: part as i32 * columns,
+        };
+        self.launch_rows("copy_rows", x.shape(), args)
+    }
+
+    fn rms_norm(&mut self, out: &mut Buffer, x: &Buffer, norm: &Norm<Self>) -> Result<()> {
+        self.launch_norm(out, x, norm)
+    }
+
+    fn project(&mut self, x: &Buffer, outputs: &mut [(&Matrix, &mut Buffer)]) -> Result<()> {
+        let mut waiting = Vec::with_capacity(outputs.len());
+        for (matrix, out) in outputs {
+            waiting
+                .push((*matrix, out.reshape(&self.queue.device, x.rows, matrix.outputs)?.values));
+        }
+        while let Some(&(first, _)) = waiting.first() {
+            let alike = waiting.extract_if(.., |(matrix, _)| matrix.shares_kernel_with(first));
+            let joined: Vec<_> = alike.take(MOST_PARTS as usize).collect();
+            self.multiply(x, &joined, MATMUL_SET, Rows::zeroed())?;
+        }
+        Ok(())
+    }
+
+    fn project_add(&mut self, sum: &mut Buffer, x: &Buffer, matrix: &Matrix) -> Result<()> {
+        assert_eq!(sum.shape(), (x.rows, matrix.outputs), "the sum's shape");
+        self.multiply(x, &[(matrix, sum.modify().values)], MATMUL_ADD, Rows::zeroed())
+    }
+
+    fn project_gated(
+        &mut self,
+        out: &mut Buffer,
+        x: &Buffer,
+        gate: &Matrix,
+        up: &Matrix,
+    ) -> Result<()> {
+        assert_eq!(gate.outputs, up.outputs, "the gate's outputs");
+        let out = out.reshape_rounded(&self.queue.device, x.rows, gate.outputs)?;
+        if gate.shares_kernel_with(up) {
+            return self.multiply(x, &[(gate, 0), (up, 0)], MATMUL_GATE, out);
+        }
+        let [mut gates, mut ups] = std::mem::take(&mut self.scratch.pair);
+        self.project(x, &mut [(gate, &mut gates), (up, &mut ups)])?;
+        self.launch_rows(
+            "gate_rows",
+            ups.shape(),
+            GateArgs { out, gate: gates.address(), up: ups.address() },
+        )?;
+        self.scratch.pair = [gates, ups];
+        Ok(())
+    }
+
+    fn rope_angles(&mut self, out: &mut Buffer, frequencies: &Vector, batch: &Batch) -> Result<()> {
+        let pairs = frequencies.len;
+        if 2 * pairs > MOST_HEAD_DIM {
+            return Err(unsupported(format!("RoPE over {} channels", 2 * pairs)));
+        }
+        let args = AnglesArgs {
+            out: out.reshape(&self.queue.device, batch.rows, 2 * pairs)?.values,
+            frequencies: frequencies.address(pairs),
+            rows: batch.tables.rows,
+            pairs: pairs as i32,
+            unused: 0,
+        };
+        self.queue.launch(
+            Kernel::new("kv", "rope_angles"),
+            Grid::new([batch.rows, 1], MOST_HEAD_DIM / 2),
+            args,
+        )
+    }
+
+    fn norm_rope(
+        &mut self,
+        x: &mut Buffer,
+        head_dim: usize,
+        norm: Option<&Norm<Self>>,
+        angles: &Buffer,
+    ) -> Result<()> {
+        x.modify();
+        self.launch_heads([Some((x, norm)), None, None], head_dim, Some(angles), None)
+    }
+
+    fn store_kv(
+        &mut self,
+        kv: &mut Kv,
+        layer: usize,
+        [keys, values]: [&Buffer; 2],
+        batch: &Batch,
+    ) -> Result<()> {
+        let parts = [None, Some((keys, None)), Some((values, None))];
+        self.launch_heads(parts, kv.shape.head_dim, None, Some((kv, layer, batch)))
+    }
+
+    fn rope_and_store(
+        &mut self,
+        kv: &mut Kv,
+        layer: usize,
+        heads: Heads<'_, Self>,
+        batch: &Batch,
+    ) -> Result<()> {
+        let Heads { queries, keys, values, angles, head_dim, .. } = heads;
+        let [queries, keys] = [queries, Some(keys)].map(|part| {
+            part.map(|(x, norm)| {
+                x.modify();
+                (&*x, norm)
+            })
+        });
+        self.launch_heads(
+            [queries, keys, Some((values, None))],
+            head_dim,
+            Some(angles),
+            Some((kv, layer, batch)),
+        )
+    }
+
+    fn attend(
+        &mut self,
+        out: &mut Buffer,
+        queries: &Buffer,
+        kv: &Kv,
+        layer: usize,
+        mask: Mask,
+        batch: &Batch,
+    ) -> Result<()> {
+        self.launch_attention(out, queries, (kv, layer), mask, batch)
+    }
+
+    fn move_slots(&mut self, kv: &mut Kv, moves: &[Move]) -> Result<()> {
+        self.launch_moves(kv, moves)
+    }
+
+    fn convolve(
+        &mut self,
+        out: &mut Buffer,
+        x: &Buffer,
+        convolution: &Convolution<'_, Self>,
+        batch: &Batch,
+    ) -> Result<()> {
+        self.launch_convolution(out, x, convolution, batch)
+    }
+
+    fn scale_logits(&mut self, logits: &mut Buffer, scale: f32, cap: Option<f32>) -> Result<()> {
+        self.launch_rows(
+            "scale_logits",
+            logits.shape(),
+            ScaleArgs { x: logits.modify(), scale, cap: cap.unwrap_or(0.0) },
+        )
+    }
+
+    fn lattices(
+        &mut self,
+        logits: &Buffer,
+        projected: &Buffer,
+        selector: &Selector<Self>,
+        anchors: &[u32],
+    ) -> Result<Vec<Lattice>> {
+        self.find_lattices(logits, projected, selector, anchors)
+    }
+
+    fn walk(
+        &mut self,
+        logits: &Buffer,
+        trees: &mut [(&Tree, &mut Sampler)],
+    ) -> Result<Vec<Vec<Step>>> {
+        self.walk_trees(logits, trees)
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.queue.finish()
+    }
+
+    fn kernel_launches(&self) -> u64 {
+        self.queue.launched
+    }
+
+    fn start_profile(&mut self) {
+        self.queue.profile = Some(Profile::default());
+    }
+
+    fn finish_profile(&mut self) -> Result<Profile> {
+        let finished = self.queue.finish();
+        let profile = self.queue.profile.take().unwrap_or_default();
+        finished.map(|()| profile)
+    }
+}

@@ -1,0 +1,98 @@
+//! Activations on the card.
+
+use std::sync::Arc;
+
+use blockdraft_backend::Result;
+
+use crate::args::{GROUP_ROWS, ROUNDED_BYTES, ROUNDED_STEP, Rows};
+use crate::device::Device;
+use crate::memory::Memory;
+
+/// Rows of floats, and perhaps their rounded copy for a quantized matmul.
+#[derive(Default)]
+pub struct Buffer {
+    pub(crate) values: Memory,
+    rounded: Memory,
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
+    is_rounded: bool,
+}
+
+/// The groups of 8 rows that one block of a matmul takes.
+pub(crate) fn groups_per_block(rows: usize) -> usize {
+    rows.div_ceil(GROUP_ROWS as usize).next_power_of_two().min(4)
+}
+
+/// The groups that a matmul's input has room for: a whole number of blocks.
+pub(crate) fn groups(rows: usize) -> usize {
+    rows.div_ceil(GROUP_ROWS as usize).next_multiple_of(groups_per_block(rows))
+}
+
+impl Buffer {
+    /// Sets the shape, for a kernel that writes only floats. The values are stale unless the shape
+    /// is unchanged.
+    pub(crate) fn reshape(
+        &mut self,
+        device: &Arc<Device>,
+        rows: usize,
+        columns: usize,
+    ) -> Result<Rows> {
+        // In whole 16 bytes, for copies.
+        self.values.reserve(device, 4 * (rows * columns).next_multiple_of(4))?;
+        (self.rows, self.columns, self.is_rounded) = (rows, columns, false);
+        Ok(self.view())
+    }
+
+    /// The same, for a kernel that writes the rounded copy too.
+    pub(crate) fn reshape_rounded(
+        &mut self,
+        device: &Arc<Device>,
+        rows: usize,
+        columns: usize,
+    ) -> Result<Rows> {
+        self.reshape(device, rows, columns)?;
+        if columns.is_multiple_of(32) {
+            let steps = columns.div_ceil(ROUNDED_STEP as usize);
+            self.rounded.reserve(device, steps * groups(rows) * ROUNDED_BYTES as usize)?;
+            self.is_rounded = true;
+        }
+        Ok(self.view())
+    }
+
+    /// For a kernel that changes the floats in place.
+    pub(crate) fn modify(&mut self) -> Rows {
+        self.is_rounded = false;
+        self.view()
+    }
+
+    pub(crate) fn view(&self) -> Rows {
+        Rows {
+            values: self.address(),
+            rounded: if self.is_rounded { self.rounded.address() } else { 0 },
+            columns: self.columns as i32,
+            groups: groups(self.rows) as i32,
+        }
+    }
+
+    pub(crate) fn address(&self) -> u64 {
+        self.values.address()
+    }
+
+    pub(crate) fn shape(&self) -> (usize, usize) {
+        (self.rows, self.columns)
+    }
+}
+
+/// A few weights in single precision.
+pub struct Vector {
+    pub(crate) values: Memory,
+    pub(crate) len: usize,
+}
+
+impl Vector {
+    /// The address of exactly `len` values.
+    pub(crate) fn address(&self, len: usize) -> u64 {
+        assert_eq!(self.len, len, "a vector's length");
+        self.values.address()
+    }
+}

@@ -1,0 +1,148 @@
+//! The pages of keys and values, and the operations that write them.
+
+use std::sync::Arc;
+
+use blockdraft_backend::{KvFormat, KvShape, Norm, Result};
+use blockdraft_kv::{Move, PAGE_LEN};
+use bytemuck::Zeroable;
+
+use crate::Cuda;
+use crate::args::*;
+use crate::batch::Batch;
+use crate::buffer::Buffer;
+use crate::device::Device;
+use crate::error::unsupported;
+use crate::kernels::Kernel;
+use crate::memory::Memory;
+use crate::queue::Grid;
+
+const _: () = assert!(PAGE_LEN == PAGE_SLOTS as usize);
+
+pub(crate) const MOST_HEAD_DIM: usize = 256;
+/// The cache grows by about this much at a time, since an allocation is slow and rounded up.
+const SLAB_BYTES: usize = 32 << 20;
+const MOST_SLAB_PAGES: usize = 32;
+
+/// Paged keys and values on the card.
+pub struct Kv {
+    pub(crate) shape: KvShape,
+    first_layer: KvLayer,
+    slabs: Vec<Memory>,
+    pub(crate) pages: Vec<u64>,
+}
+
+impl Kv {
+    pub(crate) fn new(shape: KvShape) -> Result<Kv> {
+        let d = shape.head_dim;
+        if !d.is_multiple_of(16) || d > MOST_HEAD_DIM {
+            return Err(unsupported(format!(
+                "heads of size {d}, only multiples of 16 up to {MOST_HEAD_DIM}"
+            )));
+        }
+        let (format, row_bytes) = match shape.format {
+            KvFormat::F32 => (KV_F32, 4 * d),
+            KvFormat::F16 => (KV_F16, 2 * d),
+            KvFormat::Q8_0 => (KV_Q8_0, d),
+            other => return Err(unsupported(format!("a cache in {other}"))),
+        };
+        let first_layer = KvLayer {
+            format: format as i32,
+            heads: shape.heads as i32,
+            head_dim: d as i32,
+            row_bytes: row_bytes as i32,
+            scale_bytes: (shape.format.head_bytes(d) - row_bytes) as i32,
+            first_plane: 0,
+        };
+        Ok(Kv { shape, first_layer, slabs: Vec::new(), pages: Vec::new() })
+    }
+
+    pub(crate) fn grow(&mut self, device: &Arc<Device>, pages: usize) -> Result<()> {
+        let page_bytes = PAGE_LEN * self.shape.slot_bytes();
+        while self.pages.len() < pages {
+            let count = (SLAB_BYTES / page_bytes).clamp(1, MOST_SLAB_PAGES);
+            let slab = Memory::new(device, count * page_bytes, "the KV cache")?;
+            self.pages.extend((0..count).map(|page| slab.address() + (page * page_bytes) as u64));
+            self.slabs.push(slab);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn layer(&self, layer: usize) -> KvLayer {
+        assert!(layer < self.shape.layers, "layer {layer} of {}", self.shape.layers);
+        KvLayer { first_plane: (2 * layer * self.shape.heads) as i32, ..self.first_layer }
+    }
+
+    /// A slot's page, and its place there.
+    pub(crate) fn locate(&self, slot: usize) -> (u64, i32) {
+        (self.pages[slot / PAGE_LEN], (slot % PAGE_LEN) as i32)
+    }
+}
+
+/// Queries, keys or values, with the norm of their heads.
+pub(crate) type HeadsOf<'a> = Option<(&'a Buffer, Option<&'a Norm<Cuda>>)>;
+
+impl Cuda {
+    /// Normalises and turns the first two `parts`, and stores the last two if there is a `target`.
+    pub(crate) fn launch_heads(
+        &mut self,
+        parts: [HeadsOf<'_>; 3],
+        head_dim: usize,
+        angles: Option<&Buffer>,
+        target: Option<(&Kv, usize, &Batch)>,
+    ) -> Result<()> {
+        if head_dim > MOST_HEAD_DIM {
+            return Err(unsupported(format!("heads of size {head_dim}")));
+        }
+        let rows = parts.iter().flatten().map(|(x, _)| x.rows).max().unwrap_or(0);
+        let mut args = HeadsArgs::zeroed();
+        args.parts = parts.map(|part| {
+            part.map_or(HeadsPart::zeroed(), |(x, norm)| {
+                assert!(
+                    x.rows == rows && x.columns.is_multiple_of(head_dim),
+                    "heads of {head_dim}"
+                );
+                HeadsPart {
+                    x: x.address(),
+                    gain: norm.map_or(0, |norm| norm.gain.address(head_dim)),
+                    epsilon: norm.map_or(0.0, |norm| norm.epsilon),
+                    heads: (x.columns / head_dim) as i32,
+                }
+            })
+        });
+        args.kv.head_dim = head_dim as i32;
+        if let Some(angles) = angles {
+            assert!(angles.rows == rows && angles.columns <= head_dim, "angles for each row");
+            (args.angles, args.pairs) = (angles.address(), angles.columns as i32 / 2);
+        }
+        if let Some((kv, layer, batch)) = target {
+            (args.kv, args.rows) = (kv.layer(layer), batch.tables.rows);
+            let fits = args.parts[1..].iter().all(|part| part.heads == args.kv.heads);
+            assert!(
+                fits && rows == batch.rows && head_dim == kv.shape.head_dim,
+                "keys and values for each row"
+            );
+        }
+        let heads = args.parts.iter().map(|part| part.heads as usize).sum();
+        self.queue.launch(Kernel::new("kv", "rope_and_store"), Grid::new([rows, heads], 32), args)
+    }
+
+    pub(crate) fn launch_moves(&mut self, kv: &Kv, moves: &[Move]) -> Result<()> {
+        if moves.is_empty() {
+            return Ok(());
+        }
+        let located = moves.iter().map(|copy| {
+            let ((from_page, from_slot), (to_page, to_slot)) =
+                (kv.locate(copy.from), kv.locate(copy.to));
+            SlotMove { from_page, to_page, from_slot, to_slot }
+        });
+        let table: Vec<_> = located.chain([SlotMove::zeroed()]).collect();
+        let [moves] =
+            self.queue.upload(&mut self.scratch.tables, [bytemuck::cast_slice(&table)])?;
+        let grid = Grid::new([2 * kv.shape.layers * kv.shape.heads, 1], ROW_THREADS as usize);
+        self.queue.launch(
+            Kernel::new("kv", "move_slots"),
+            grid,
+            MoveArgs { moves, kv: kv.layer(0) },
+        )
+    }
+}

@@ -1,0 +1,138 @@
+//! The driver, the card, and the one stream that all work goes to.
+
+use std::sync::{Mutex, OnceLock};
+
+use cudarc::driver::result::{self, stream::StreamKind};
+use cudarc::driver::sys::{self, CUdevice_attribute::*};
+
+use crate::CudaError;
+use crate::error::Attempt;
+
+/// Whether the driver of this process is the emulated one. cudarc binds its symbols only once.
+static IS_EMULATED: OnceLock<bool> = OnceLock::new();
+
+/// What launch shapes depend on.
+#[derive(Clone, Debug)]
+pub(crate) struct Card {
+    pub(crate) name: String,
+    pub(crate) multiprocessors: usize,
+    /// The most shared memory of a block, which is also nearly all of a multiprocessor's.
+    pub(crate) shared_bytes: usize,
+    /// Whether a kernel may start while the one before it runs.
+    pub(crate) overlaps_launches: bool,
+}
+
+pub(crate) struct Device {
+    pub(crate) card: Card,
+    pub(crate) stream: sys::CUstream,
+    ordinal: sys::CUdevice,
+    context: sys::CUcontext,
+    /// Dropped memory, which queued launches may still name.
+    dropped: Mutex<Vec<sys::CUdeviceptr>>,
+}
+
+// SAFETY: the driver's handles may be used from any thread on which their context is current, and
+// every use follows `bind`.
+unsafe impl Send for Device {}
+// SAFETY: as above.
+unsafe impl Sync for Device {}
+
+impl Device {
+    /// Opens the first card of the driver that is installed, or already loaded if `emulated`.
+    pub(crate) fn open(emulated: bool) -> Result<Device, CudaError> {
+        // SAFETY: loading the driver's library runs only its own initialisers.
+        if !unsafe { sys::is_culib_present() } {
+            return Err(CudaError::NoDriver);
+        }
+        Self::claim_driver(emulated)?;
+        let mut version = 0;
+        // SAFETY: the call writes one integer. It comes first because cudarc panics on a symbol that
+        // an old driver lacks.
+        unsafe { sys::cuDriverGetVersion(&mut version) }.to("read the driver's version")?;
+        if version < 12_000 {
+            return Err(CudaError::OldDriver { version });
+        }
+        result::init().to("find a card")?;
+        let ordinal = result::device::get(0).to("find a card")?;
+        let attribute = |which| {
+            // SAFETY: the driver has just given this device.
+            let value = unsafe { result::device::get_attribute(ordinal, which) };
+            value.to("read the card's limits").map(|value| value as usize)
+        };
+        let name = result::device::get_name(ordinal).to("read the card's name")?;
+        let major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        if major < 8 {
+            let minor = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+            return Err(CudaError::OldCard { name, major, minor });
+        }
+        let card = Card {
+            name,
+            multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            overlaps_launches: major >= 9,
+        };
+        // SAFETY: as above. The context is released on drop.
+        let context = unsafe { result::primary_ctx::retain(ordinal) }.to("open the card")?;
+        let mut device = Device {
+            card,
+            stream: std::ptr::null_mut(),
+            ordinal,
+            context,
+            dropped: Mutex::default(),
+        };
+        device.bind()?;
+        device.stream = result::stream::create(StreamKind::NonBlocking).to("create a stream")?;
+        Ok(device)
+    }
+
+    pub(crate) fn claim_driver(emulated: bool) -> Result<(), CudaError> {
+        let agrees = *IS_EMULATED.get_or_init(|| emulated) == emulated;
+        agrees.then_some(()).ok_or(CudaError::MixedDrivers)
+    }
+
+    /// Makes this thread's driver calls go to the card.
+    pub(crate) fn bind(&self) -> Result<(), CudaError> {
+        // SAFETY: the context lives as long as `self`.
+        unsafe { result::ctx::set_current(self.context) }.to("select the card")
+    }
+
+    pub(crate) fn synchronize(&self) -> Result<(), CudaError> {
+        // SAFETY: the stream lives as long as `self`.
+        unsafe { result::stream::synchronize(self.stream) }.to("finish its work")
+    }
+
+    /// Free and total bytes.
+    pub(crate) fn memory(&self) -> Result<(usize, usize), CudaError> {
+        self.bind()?;
+        result::mem_get_info().to("read the card's free memory")
+    }
+
+    pub(crate) fn free_later(&self, address: sys::CUdeviceptr) {
+        self.dropped.lock().unwrap_or_else(|poisoned| poisoned.into_inner()).push(address);
+    }
+
+    /// Call only when no launch is queued or running.
+    pub(crate) fn free_dropped(&self) {
+        let mut dropped = self.dropped.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        for address in dropped.drain(..) {
+            // SAFETY: its owner is gone, and no work is left that names it. A failure only leaks.
+            let _ = unsafe { result::free_sync(address) };
+        }
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        let _ = self
+            .bind()
+            .and_then(|()| if self.stream.is_null() { Ok(()) } else { self.synchronize() });
+        self.free_dropped();
+        // SAFETY: everything that uses these holds the device alive.
+        unsafe {
+            if !self.stream.is_null() {
+                let _ = result::stream::destroy(self.stream);
+            }
+            let _ = result::primary_ctx::release(self.ordinal);
+        }
+    }
+}

@@ -1,0 +1,21 @@
+// Written by `cargo xtask ptx`.
+&[
+    ("matmul_F32", include_bytes!("matmul_F32.ptx.deflate")),
+    ("matmul_F16", include_bytes!("matmul_F16.ptx.deflate")),
+    ("matmul_BF16", include_bytes!("matmul_BF16.ptx.deflate")),
+    ("matmul_Q8_0", include_bytes!("matmul_Q8_0.ptx.deflate")),
+    ("matmul_Q4_0", include_bytes!("matmul_Q4_0.ptx.deflate")),
+    ("matmul_Q4_1", include_bytes!("matmul_Q4_1.ptx.deflate")),
+    ("matmul_Q5_0", include_bytes!("matmul_Q5_0.ptx.deflate")),
+    ("matmul_Q5_1", include_bytes!("matmul_Q5_1.ptx.deflate")),
+    ("matmul_Q4_K", include_bytes!("matmul_Q4_K.ptx.deflate")),
+    ("matmul_Q5_K", include_bytes!("matmul_Q5_K.ptx.deflate")),
+    ("matmul_Q6_K", include_bytes!("matmul_Q6_K.ptx.deflate")),
+    ("attention", include_bytes!("attention.ptx.deflate")),
+    ("attention_f32", include_bytes!("attention_f32.ptx.deflate")),
+    ("attention_merge", include_bytes!("attention_merge.ptx.deflate")),
+    ("kv", include_bytes!("kv.ptx.deflate")),
+    ("lattice", include_bytes!("lattice.ptx.deflate")),
+    ("rows", include_bytes!("rows.ptx.deflate")),
+    ("sample", include_bytes!("sample.ptx.deflate")),
+]

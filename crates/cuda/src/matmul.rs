@@ -1,0 +1,260 @@
+//! Matrices on the card, and the shapes of their launches.
+
+use blockdraft_backend::Result;
+use blockdraft_quant::MatrixSource;
+use bytemuck::Zeroable;
+
+use crate::Cuda;
+use crate::args::*;
+use crate::buffer::{Buffer, groups, groups_per_block};
+use crate::device::Card;
+use crate::error::unsupported;
+use crate::kernels::Kernel;
+use crate::memory::Memory;
+use crate::pack::{Packing, TILE};
+use crate::queue::Grid;
+
+/// Weights are repacked and copied in runs of about this many bytes.
+const RUN_BYTES: usize = 32 << 20;
+/// Warps that keep a multiprocessor busy.
+const BUSY_WARPS: usize = 16;
+/// The most warps in a block.
+const WARPS: usize = 12;
+/// The limit of a grid's second dimension, at the fewest tiles in a block.
+const MOST_OUTPUTS: usize = 65_535 * 2 * TILE;
+
+/// Weights in the kernels' layout.
+pub struct Matrix {
+    records: Memory,
+    packing: Packing,
+    pub(crate) outputs: usize,
+    pub(crate) inputs: usize,
+}
+
+impl Matrix {
+    fn steps(&self) -> usize {
+        self.inputs.div_ceil(self.packing.step())
+    }
+
+    pub(crate) fn shares_kernel_with(&self, other: &Matrix) -> bool {
+        self.packing.format == other.packing.format
+    }
+}
+
+/// A block's tiles, its splits of the inputs, and the steps that it holds in shared memory.
+#[derive(Clone, Copy, Debug)]
+struct Plan {
+    tiles: usize,
+    splits: usize,
+    stages: usize,
+}
+
+impl Plan {
+    /// `splits` sets the order of the sums, so it must not depend on `rows`.
+    fn new(
+        card: &Card,
+        packing: Packing,
+        all_tiles: usize,
+        steps: usize,
+        rows: usize,
+        gated: bool,
+    ) -> Plan {
+        let blocks_on_busiest = |tiles| all_tiles.div_ceil(tiles).div_ceil(card.multiprocessors);
+        let choices: &[usize] = if gated { &[4] } else { &[4, 3, 6, 5] };
+        let tiles = choices
+            .iter()
+            .copied()
+            .min_by_key(|&tiles| tiles * blocks_on_busiest(tiles))
+            .unwrap_or(4);
+        let fits = |plan: &Plan, rows, blocks| {
+            // The driver keeps 1 KiB for each block.
+            plan.tiles * plan.splits <= WARPS
+                && blocks * (plan.shared_bytes(packing, rows) + 1024) <= card.shared_bytes + 1024
+        };
+
+        let resident = blocks_on_busiest(tiles);
+        let mut plan = Plan {
+            tiles,
+            splits: (BUSY_WARPS / (tiles * resident)).clamp(1, steps.min(4)),
+            stages: 2,
+        };
+        while plan.splits > 1 && !fits(&plan, 32, 1) {
+            plan.splits -= 1;
+        }
+        let better = match rows {
+            // More tiles share each copy of the activations.
+            33.. if !gated => (tiles..=6)
+                .rev()
+                .map(|tiles| Plan { tiles, ..plan })
+                .find(|plan| fits(plan, rows, 1)),
+            33.. => None,
+            _ => Some(Plan { stages: 3, ..plan }).filter(|plan| fits(plan, rows, resident)),
+        };
+        better.unwrap_or(plan)
+    }
+
+    /// The teams' rings, which later hold their sums.
+    fn shared_bytes(self, packing: Packing, rows: usize) -> usize {
+        let stage =
+            groups_per_block(rows) * packing.input_bytes() + self.tiles * packing.record_bytes();
+        self.splits * self.stages * stage
+    }
+}
+
+impl Cuda {
+    pub(crate) fn load_matrix(&mut self, source: &dyn MatrixSource) -> Result<Matrix> {
+        let (packing, (outputs, inputs)) = (Packing::of(source.format())?, source.shape());
+        assert!(outputs > 0 && inputs > 0, "a matrix cannot be empty");
+        if outputs > MOST_OUTPUTS / MOST_PARTS as usize {
+            return Err(unsupported(format!("a matrix of {outputs} rows")));
+        }
+        let row_bytes = packing.format.bytes_for(inputs);
+        let tile_bytes = inputs.div_ceil(packing.step()) * packing.record_bytes();
+        let (tiles, run_tiles) = (outputs.div_ceil(TILE), RUN_BYTES.div_ceil(tile_bytes));
+        self.queue.finish()?;
+        let mut records = Memory::new(&self.queue.device, tiles * tile_bytes, "the weights")?;
+        let mut run = vec![0; run_tiles.min(tiles) * tile_bytes];
+        for first in (0..tiles).step_by(run_tiles) {
+            let run = &mut run[..run_tiles.min(tiles - first) * tile_bytes];
+            self.loaders.for_each_chunk(run, tile_bytes, |index, tile| {
+                let rows = (first + index) * TILE..outputs.min((first + index + 1) * TILE);
+                let mut encoded = vec![0; rows.len() * row_bytes];
+                source.read(rows, &mut encoded);
+                tile.fill(0);
+                for (output, row) in encoded.chunks(row_bytes).enumerate() {
+                    packing.pack_row(row, output, tile);
+                }
+            });
+            records.write(first * tile_bytes, run)?;
+        }
+        Ok(Matrix { records, packing, outputs, inputs })
+    }
+
+    /// Sets `out` to the `rows` rows of `table` that `ids` numbers, with `id_stride` words between them.
+    pub(crate) fn decode_rows(
+        &mut self,
+        out: &mut Buffer,
+        table: &Matrix,
+        (ids, id_stride, rows): (u64, usize, usize),
+        scale: f32,
+    ) -> Result<()> {
+        let out = out.reshape(&self.queue.device, rows, table.inputs)?;
+        let args = DecodeArgs {
+            weights: table.records.address(),
+            ids,
+            out,
+            id_stride: id_stride as i32,
+            scale,
+        };
+        let kernel = Kernel::for_format("decode_rows", table.packing.format);
+        self.queue.launch(kernel, Grid::new([rows, table.steps()], 32), args)
+    }
+
+    /// Multiplies `x` by a few matrices of one format, each with the address of its output. In the
+    /// mode `MATMUL_GATE` they are the gate and the up matrix, and `gated` takes the result.
+    pub(crate) fn multiply(
+        &mut self,
+        x: &Buffer,
+        matrices: &[(&Matrix, u64)],
+        mode: u32,
+        gated: Rows,
+    ) -> Result<()> {
+        let (first, is_gated) = (matrices[0].0, mode == MATMUL_GATE);
+        assert!(
+            matrices.iter().all(|(matrix, _)| matrix.inputs == x.columns),
+            "inputs of {}",
+            x.columns
+        );
+        let (packing, steps) = (first.packing, first.steps());
+        let all_tiles = matrices.iter().map(|(matrix, _)| matrix.outputs.div_ceil(TILE)).sum();
+        let plan = Plan::new(&self.queue.device.card, packing, all_tiles, steps, x.rows, is_gated);
+
+        let mut parts =
+            [MatmulPart { first_block: i32::MAX, ..MatmulPart::zeroed() }; MOST_PARTS as usize];
+        let mut blocks = 0;
+        for (part, &(matrix, out)) in parts.iter_mut().zip(matrices) {
+            let (weights, outputs) = (matrix.records.address(), matrix.outputs as i32);
+            *part = MatmulPart { weights, out, outputs, first_block: blocks as i32 };
+            blocks += if is_gated { 0 } else { matrix.outputs.div_ceil(plan.tiles * TILE) };
+        }
+        if is_gated {
+            // The blocks past the matrix write the rounded copy's zeros.
+            blocks = first.outputs.next_multiple_of(ROUNDED_STEP as usize) / (2 * TILE);
+        }
+
+        let args = MatmulArgs {
+            parts,
+            x: self.staged(x, packing, steps)?,
+            gated,
+            groups: groups(x.rows) as i32,
+            rows: x.rows as i32,
+            steps: steps as i32,
+            stages: plan.stages as i32,
+            mode: mode as i32,
+            unused: 0,
+        };
+        let per_block = groups_per_block(x.rows);
+        let name = ["matmul_8", "matmul_16", "matmul_32"][per_block / 2];
+        let grid = Grid {
+            blocks: [groups(x.rows) / per_block, blocks, 1],
+            threads: [32, plan.tiles, plan.splits],
+            shared_bytes: plan.shared_bytes(packing, x.rows),
+        };
+        self.queue.launch(Kernel::for_format(name, packing.format), grid, args)
+    }
+
+    /// The address of `x` in the form that a matmul reads, which its producer may have left already.
+    fn staged(&mut self, x: &Buffer, packing: Packing, steps: usize) -> Result<u64> {
+        let (view, as_floats) = (x.view(), packing.format.is_float());
+        if view.rounded != 0 && !as_floats {
+            return Ok(view.rounded);
+        }
+        let bytes = steps * groups(x.rows) * packing.input_bytes();
+        let rounded = self.scratch.staged.reserve(&self.queue.device, bytes)?;
+        let args =
+            StageArgs { x: Rows { rounded, ..view }, as_floats: as_floats.into(), unused: 0 };
+        self.queue.launch(
+            Kernel::new("rows", "stage_rows"),
+            Grid::over_rows(x.rows, x.columns),
+            args,
+        )?;
+        Ok(rounded)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use blockdraft_quant::Format;
+
+    use super::*;
+
+    #[test]
+    fn every_plan_fits_its_card_and_splits_alike_at_every_width() {
+        for (multiprocessors, kib) in [(28, 99), (82, 99), (108, 163), (132, 227), (188, 99)] {
+            let card = Card {
+                name: String::new(),
+                multiprocessors,
+                shared_bytes: kib << 10,
+                overlaps_launches: true,
+            };
+            for packing in Format::ALL.iter().map(|&format| Packing::of(format).unwrap()) {
+                for (tiles, gated) in
+                    (1..2500).step_by(7).flat_map(|tiles| [(tiles, false), (tiles, true)])
+                {
+                    let plans = [1, 9, 17, 512]
+                        .map(|rows| (rows, Plan::new(&card, packing, tiles, 20, rows, gated)));
+                    for (rows, plan) in plans {
+                        let sums =
+                            plan.splits * groups_per_block(rows) * 8 * (plan.tiles * TILE + 4) * 4;
+                        assert!(
+                            (sums..=card.shared_bytes).contains(&plan.shared_bytes(packing, rows)),
+                            "{plan:?}"
+                        );
+                        assert!(plan.tiles >= 3 && plan.tiles * plan.splits <= WARPS, "{plan:?}");
+                        assert_eq!(plan.splits, plans[0].1.splits);
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! Memory on the card, and host memory that kernels can reach.
+
+use std::sync::Arc;
+
+use blockdraft_backend::{BackendError, Result};
+use bytemuck::Pod;
+use cudarc::driver::{DriverError, result, sys};
+
+use crate::device::Device;
+use crate::error::Attempt;
+
+/// Memory on the card. The default holds none, at address 0.
+#[derive(Default)]
+pub(crate) struct Memory {
+    device: Option<Arc<Device>>,
+    address: u64,
+    len: usize,
+}
+
+impl Memory {
+    pub(crate) fn new(device: &Arc<Device>, len: usize, purpose: &'static str) -> Result<Memory> {
+        if len == 0 {
+            return Ok(Memory::default());
+        }
+        device.bind()?;
+        // SAFETY: the host never reads the fresh memory in place.
+        let allocated = unsafe { result::malloc_sync(len) };
+        if allocated == Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) {
+            let (free, total) = device.memory()?;
+            let [len, free, total] =
+                [len, free, total].map(|bytes| bytes as f64 / f64::from(1 << 20));
+            let cause = format!(
+                "{len:.1} MiB more are needed, and the {} has {free:.1} of its {total:.1} MiB free",
+                device.card.name
+            );
+            return Err(BackendError::Memory { purpose, cause });
+        }
+        Ok(Memory { address: allocated.to("allocate memory")?, device: Some(device.clone()), len })
+    }
+
+    pub(crate) fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// Makes room for `len` bytes and returns their address. Growing loses the contents, and takes
+    /// a little extra so that it is rare.
+    pub(crate) fn reserve(&mut self, device: &Arc<Device>, len: usize) -> Result<u64> {
+        if len > self.len {
+            *self = Memory::new(device, len.max(self.len + self.len / 2), "scratch")?;
+        }
+        Ok(self.address)
+    }
+
+    /// Copies from the host at once, ahead of any queued launch.
+    pub(crate) fn write<T: Pod>(&mut self, offset: usize, values: &[T]) -> Result<()> {
+        assert!(offset + size_of_val(values) <= self.len, "a write past {} bytes", self.len);
+        let Some(device) = self.device.as_ref().filter(|_| !values.is_empty()) else {
+            return Ok(());
+        };
+        device.bind()?;
+        // SAFETY: the range was checked, and `values` outlives the wait.
+        let started = unsafe {
+            result::memcpy_htod_async(self.address + offset as u64, values, device.stream)
+        };
+        Ok(started.to("copy to the card").and(device.synchronize())?)
+    }
+
+    /// Copies to the host at once, ahead of any queued launch.
+    pub(crate) fn read<T: Pod>(&self, count: usize) -> Result<Vec<T>> {
+        assert!(count * size_of::<T>() <= self.len, "a read past {} bytes", self.len);
+        let mut values = vec![T::zeroed(); count];
+        if let Some(device) = self.device.as_ref().filter(|_| count > 0) {
+            device.bind()?;
+            // SAFETY: the range was checked, and `values` outlives the wait.
+            let started =
+                unsafe { result::memcpy_dtoh_async(&mut values, self.address, device.stream) };
+            started.to("copy from the card").and(device.synchronize())?;
+        }
+        Ok(values)
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        if let Some(device) = &self.device {
+            device.free_later(self.address);
+        }
+    }
+}
+
+/// Page-locked host memory with an address on the card. Its owner touches it only while no launch
+/// is running, and drops it only while none that names it is queued.
+pub(crate) struct Mapped {
+    device: Arc<Device>,
+    host: *mut u8,
+    address: u64,
+    len: usize,
+}
+
+// SAFETY: it owns its allocation, like a `Box`.
+unsafe impl Send for Mapped {}
+
+impl Mapped {
+    pub(crate) fn new(
+        device: &Arc<Device>,
+        len: usize,
+    ) -> std::result::Result<Mapped, crate::CudaError> {
+        device.bind()?;
+        // SAFETY: the memory is zeroed below, before anything reads it.
+        let host = unsafe { result::malloc_host(len, sys::CU_MEMHOSTALLOC_DEVICEMAP) }
+            .to("lock host memory")?;
+        let mut mapped = Mapped { device: device.clone(), host: host.cast(), address: 0, len };
+        // SAFETY: `host` is a mapped allocation of `len` bytes.
+        unsafe {
+            mapped.host.write_bytes(0, len);
+            sys::cuMemHostGetDevicePointer_v2(&mut mapped.address, host, 0)
+                .to("map host memory")?;
+        }
+        Ok(mapped)
+    }
+
+    pub(crate) fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub(crate) fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the allocation is initialised, and no kernel runs while its owner can call this.
+        unsafe { std::slice::from_raw_parts_mut(self.host, self.len) }
+    }
+}
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        if self.device.bind().is_ok() {
+            // SAFETY: this is the only owner. A failure only leaks.
+            let _ = unsafe { result::free_host(self.host.cast()) };
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! Launches that wait until a result is needed, with the small tables that they read and write.
+
+use std::sync::Arc;
+
+use blockdraft_backend::{Profile, Result};
+use bytemuck::{Pod, Zeroable};
+
+use crate::CudaError;
+use crate::args::{CopyArgs, ROW_THREADS};
+use crate::device::Device;
+use crate::graphs::{Graphs, Launch};
+use crate::kernels::{Kernel, Kernels};
+use crate::memory::{Mapped, Memory};
+
+/// Host memory for a step's tables, and for its results. Both grow when they must.
+const MAPPED_BYTES: usize = 1 << 20;
+
+/// The shape of a launch.
+#[derive(Clone, Copy)]
+pub(crate) struct Grid {
+    pub(crate) blocks: [usize; 3],
+    pub(crate) threads: [usize; 3],
+    pub(crate) shared_bytes: usize,
+}
+
+impl Grid {
+    /// Room for `reduce_block` of cuda/common.cuh.
+    pub(crate) const REDUCTION_BYTES: usize = 256;
+
+    pub(crate) fn new([x, y]: [usize; 2], threads: usize) -> Grid {
+        Grid { blocks: [x, y, 1], threads: [threads, 1, 1], shared_bytes: Self::REDUCTION_BYTES }
+    }
+
+    /// For the kernels of cuda/rows.cu.
+    pub(crate) fn over_rows(rows: usize, columns: usize) -> Grid {
+        Grid::new([rows, columns.div_ceil(4 * ROW_THREADS as usize)], ROW_THREADS as usize)
+    }
+}
+
+pub(crate) struct Queue {
+    // Graphs go before the kernels and the memory that they name.
+    pub(crate) graphs: Graphs,
+    pub(crate) kernels: Kernels,
+    pub(crate) device: Arc<Device>,
+    launches: Vec<Launch>,
+    names: Vec<&'static str>,
+    uploads: Mapped,
+    uploaded: usize,
+    results: Mapped,
+    pub(crate) launched: u64,
+    pub(crate) profile: Option<Profile>,
+}
+
+impl Queue {
+    pub(crate) fn new(device: Device) -> std::result::Result<Queue, CudaError> {
+        let device = Arc::new(device);
+        Ok(Queue {
+            graphs: Graphs::new(&device),
+            kernels: Kernels::new(&device),
+            launches: Vec::new(),
+            names: Vec::new(),
+            uploads: Mapped::new(&device, MAPPED_BYTES)?,
+            uploaded: 0,
+            results: Mapped::new(&device, MAPPED_BYTES)?,
+            launched: 0,
+            profile: None,
+            device,
+        })
+    }
+
+    /// Queues a launch, unless its grid is empty.
+    pub(crate) fn launch<A: Pod>(&mut self, kernel: Kernel, grid: Grid, args: A) -> Result<()> {
+        if !grid.blocks.contains(&0) {
+            let mut launch = Launch {
+                function: self.kernels.function(kernel, size_of::<A>())?,
+                grid: grid.blocks.map(|len| len as u32),
+                block: grid.threads.map(|len| len as u32),
+                shared_bytes: grid.shared_bytes,
+                ..Launch::zeroed()
+            };
+            bytemuck::bytes_of_mut(&mut launch.args)[..size_of::<A>()]
+                .copy_from_slice(bytemuck::bytes_of(&args));
+            self.launches.push(launch);
+            self.names.push(kernel.name);
+        }
+        Ok(())
+    }
+
+    /// Makes room for `parts` in `to`, queues a copy of them, and returns the address of each.
+    pub(crate) fn upload<const N: usize>(
+        &mut self,
+        to: &mut Memory,
+        parts: [&[u8]; N],
+    ) -> Result<[u64; N]> {
+        // Sizes are rounded up coarsely, so that a table can grow for long under the same graph.
+        let sizes = parts.map(|part| part.len().next_power_of_two().max(1024));
+        let bytes = sizes.iter().sum();
+        if self.uploaded + bytes > self.uploads.bytes().len() {
+            self.finish()?;
+            if bytes > self.uploads.bytes().len() {
+                self.uploads = Mapped::new(&self.device, 4 * bytes)?;
+            }
+        }
+        let (from, to) =
+            (self.uploads.address() + self.uploaded as u64, to.reserve(&self.device, bytes)?);
+        let first = self.uploaded;
+        let addresses = std::array::from_fn(|i| {
+            self.uploads.bytes()[self.uploaded..][..parts[i].len()].copy_from_slice(parts[i]);
+            let address = to + (self.uploaded - first) as u64;
+            self.uploaded += sizes[i];
+            address
+        });
+        self.copy(from, to, bytes)?;
+        Ok(addresses)
+    }
+
+    /// Queues a copy of a multiple of 16 bytes.
+    pub(crate) fn copy(&mut self, from: u64, to: u64, bytes: usize) -> Result<()> {
+        let grid = Grid::new([bytes.div_ceil(16 * ROW_THREADS as usize), 1], ROW_THREADS as usize);
+        self.launch(
+            Kernel::new("rows", "copy_bytes"),
+            grid,
+            CopyArgs { from, to, bytes: bytes as u64 },
+        )
+    }
+
+    /// Where the last launch before `results` is to write `words` words.
+    pub(crate) fn results_address(&mut self, words: usize) -> Result<u64> {
+        if 4 * words > self.results.bytes().len() {
+            self.finish()?;
+            self.results = Mapped::new(&self.device, 8 * words)?;
+        }
+        Ok(self.results.address())
+    }
+
+    /// Runs the queue, and returns those words.
+    pub(crate) fn results(&mut self, words: usize) -> Result<&[u32]> {
+        self.finish()?;
+        Ok(bytemuck::cast_slice(&self.results.bytes()[..4 * words]))
+    }
+
+    /// Runs everything that is queued, and waits for it.
+    pub(crate) fn finish(&mut self) -> Result<()> {
+        let ran = match &mut self.profile {
+            _ if self.launches.is_empty() => self.device.bind(),
+            None => self.graphs.run(&self.launches),
+            Some(profile) => self.graphs.time_each(&self.launches).map(|times| {
+                self.names.iter().zip(times).for_each(|(name, time)| profile.add(name, time));
+            }),
+        };
+        self.launched += self.launches.len() as u64;
+        self.launches.clear();
+        self.names.clear();
+        self.uploaded = 0;
+        self.device.free_dropped();
+        Ok(ran?)
+    }
+}

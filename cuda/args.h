@@ -1,0 +1,315 @@
+// The arguments of every kernel, and the tables that they read. `cargo xtask ptx` turns this header
+// into Rust, where a pointer is a device address. No struct may hold padding.
+#pragma once
+
+#ifdef __cplusplus
+#define PTR(T) Ptr<T>
+#else
+#define PTR(T) unsigned long long
+#endif
+
+// Positions in a page of the KV cache.
+#define PAGE_SLOTS 32
+// Outputs and rows of one tensor-core multiplication.
+#define TILE_OUTPUTS 16
+#define GROUP_ROWS 8
+// The inputs that a matmul takes at a time, and their bytes for a group of rows.
+#define ROUNDED_STEP 256
+#define ROUNDED_BYTES 2560
+#define FLOAT_STEP 64
+#define FLOAT_BYTES 2048
+// Matrices in one matmul launch.
+#define MOST_PARTS 4
+// Threads in a block of a row operation. Each takes four columns.
+#define ROW_THREADS 256
+// The tiles of 32 positions in attention's shortest split.
+#define SPLIT_TILES 4
+// The warps that share a head's positions in single-precision attention.
+#define F32_SPLITS 8
+// The most chunks that a row of logits is summarised in.
+#define MOST_CHUNKS 512
+
+#define MATMUL_SET 0
+#define MATMUL_ADD 1
+#define MATMUL_GATE 2
+
+#define KV_F32 0
+#define KV_F16 1
+#define KV_Q8_0 2
+
+// What the sampler gives in place of a token.
+#define NOT_FINITE 0xFFFFFFFFu
+#define ALL_BANNED 0xFFFFFFFEu
+
+// Row-major activations. `rounded`, unless it is null, is their copy for quantized matmuls, which
+// has room for `groups` groups of rows.
+typedef struct {
+    PTR(float) values;
+    PTR(unsigned char) rounded;
+    int columns;
+    int groups;
+} Rows;
+
+// One row of a pass: a node of its sequence's tree.
+typedef struct {
+    unsigned token;
+    int position;
+    int node;
+    int segment;
+    // Where `Tables.lists` has the nodes from the root down to this one. Chains have no lists.
+    int lineage;
+    // Where the row's keys and values go.
+    int slot;
+    PTR(unsigned char) page;
+} RowInfo;
+
+// One sequence of a pass.
+typedef struct {
+    int first_row;
+    int width;
+    int committed;
+    int first_page;
+    int is_chain;
+    // A long chain folds its attention splits as it goes, and keeps one partial result for a row.
+    int is_folded;
+    int folded_rows_before;
+    int unused;
+} SegmentInfo;
+
+typedef struct {
+    PTR(const RowInfo) rows;
+    PTR(const SegmentInfo) segments;
+    // Lineages, and then the addresses of each sequence's pages.
+    PTR(const unsigned long long) lists;
+} Tables;
+
+// A page has a plane of keys and one of values for each head of each layer. A plane has a row of
+// elements for each slot and then, if it is quantized, a row of half-precision scales for each.
+typedef struct {
+    int format;
+    int heads;
+    int head_dim;
+    int row_bytes;
+    int scale_bytes;
+    int first_plane;
+} KvLayer;
+
+typedef struct {
+    PTR(const unsigned char) weights;
+    PTR(float) out;
+    int outputs;
+    int first_block;
+} MatmulPart;
+
+typedef struct {
+    // With MATMUL_GATE: the gate and the up matrix.
+    MatmulPart parts[MOST_PARTS];
+    // The inputs as `stage_rows` leaves them, with room for `groups` groups of rows.
+    PTR(const unsigned char) x;
+    Rows gated;
+    int groups;
+    int rows;
+    int steps;
+    // Steps that shared memory holds at once: 2 or 3.
+    int stages;
+    int mode;
+    int unused;
+} MatmulArgs;
+
+typedef struct {
+    PTR(const unsigned char) weights;
+    // Row i decodes the row of weights numbered `ids[i * id_stride]`.
+    PTR(const unsigned) ids;
+    Rows out;
+    int id_stride;
+    float scale;
+} DecodeArgs;
+
+typedef struct {
+    PTR(const unsigned char) from;
+    PTR(unsigned char) to;
+    unsigned long long bytes;
+} CopyArgs;
+
+typedef struct {
+    Rows x;
+    int as_floats;
+    int unused;
+} StageArgs;
+
+typedef struct {
+    Rows out;
+    PTR(const float) x;
+    // The rows to read, or null for all.
+    PTR(const int) picks;
+    int columns;
+    int first_column;
+} CopyRowsArgs;
+
+typedef struct {
+    Rows out;
+    PTR(const float) x;
+    PTR(const float) gain;
+    float epsilon;
+    int unused;
+} NormArgs;
+
+typedef struct {
+    Rows out;
+    PTR(const float) gate;
+    PTR(const float) up;
+} GateArgs;
+
+typedef struct {
+    Rows out;
+    PTR(const float) x;
+    PTR(const float) base;
+    PTR(const float) offsets;
+    PTR(const RowInfo) rows;
+    int taps;
+    int groups;
+    int side;
+    int unused;
+} ConvolveArgs;
+
+typedef struct {
+    Rows x;
+    float scale;
+    // 0 for none.
+    float cap;
+} ScaleArgs;
+
+typedef struct {
+    PTR(float) out;
+    PTR(const float) frequencies;
+    PTR(const RowInfo) rows;
+    int pairs;
+    int unused;
+} AnglesArgs;
+
+typedef struct {
+    PTR(float) x;
+    // Null for no norm.
+    PTR(const float) gain;
+    float epsilon;
+    int heads;
+} HeadsPart;
+
+typedef struct {
+    // Queries, keys and values. Any may have no heads.
+    HeadsPart parts[3];
+    PTR(const float) angles;
+    // Null to store nothing.
+    PTR(const RowInfo) rows;
+    KvLayer kv;
+    int pairs;
+    int unused;
+} HeadsArgs;
+
+typedef struct {
+    PTR(unsigned char) from_page;
+    PTR(unsigned char) to_page;
+    int from_slot;
+    int to_slot;
+} SlotMove;
+
+typedef struct {
+    // Ends at a null `from_page`.
+    PTR(const SlotMove) moves;
+    KvLayer kv;
+} MoveArgs;
+
+typedef struct {
+    Tables tables;
+    KvLayer kv;
+    PTR(const float) queries;
+    // For each row, split and head: the weighted sum of values; the top score and total weight.
+    PTR(float) sums;
+    PTR(float) totals;
+    Rows out;
+    int heads;
+    int causal;
+    int window;
+    // The partial results that an unfolded row has room for.
+    int splits;
+    // There are 2 to this power of splits for each doubling of the position.
+    int octave_bits;
+    // Whether this launch does the tiles that differ between the paths of a tree.
+    int tails;
+    // The channels that a partial result has room for.
+    int padded_dim;
+    int unused;
+} AttendArgs;
+
+// The best of a chunk of logits, as a key of select.cuh.
+typedef struct {
+    unsigned long long best;
+    unsigned long long has_nan;
+} ChunkSummary;
+
+typedef struct {
+    PTR(const float) values;
+    PTR(ChunkSummary) summaries;
+    int vocab;
+    int chunk_len;
+} Logits;
+
+typedef struct {
+    Logits logits;
+    // `k` for each row, best first. A missing one is token 0 with a logit of minus infinity.
+    PTR(unsigned) tokens;
+    PTR(float) scores;
+    int k;
+    int unused;
+} TopArgs;
+
+typedef struct {
+    // Each row's candidates, and then the anchors.
+    PTR(const unsigned) tokens;
+    PTR(const float) logits;
+    PTR(const float) predecessors;
+    PTR(const float) successors;
+    PTR(const float) projected;
+    // For each row: `k` tokens, and then `k` by `k` scores.
+    PTR(unsigned) out;
+    int k;
+    int rank;
+    int depth;
+    int unused;
+} EdgesArgs;
+
+// How to sample after one node.
+typedef struct {
+    unsigned long long seed;
+    unsigned choice;
+    unsigned position;
+    unsigned token;
+    // A row, or -1.
+    int parent;
+    int first_adjustment;
+    int adjustments;
+    float repetition_penalty;
+    float presence_penalty;
+    float frequency_penalty;
+    float temperature;
+    int top_k;
+    float top_p;
+    // Scores at or below this fail min-p.
+    float least_score;
+    int unused;
+} Draw;
+
+// A token with a bias, or one that is in the text so far or in the tree.
+typedef struct {
+    unsigned token;
+    float bias;
+    int is_seen;
+    int count;
+} Adjustment;
+
+typedef struct {
+    Logits logits;
+    PTR(const Draw) draws;
+    PTR(const Adjustment) adjustments;
+    PTR(unsigned) tokens;
+} SampleArgs;

@@ -1,0 +1,266 @@
+// Matmul on the tensor cores for any number of rows, and the decoding of single rows of weights.
+//
+// A warp multiplies one tile of 16 outputs by up to 32 rows over one *split* of the inputs. The
+// warps of a split are a team, which shares its activations in shared memory. Rows are independent
+// columns of the tensor cores, and the splits follow from the shape, so width changes no bit.
+//
+// The main loop reads only shared memory: on an H100 a plain load waits behind the copies in flight.
+#include "weights.cuh"
+
+// Adds one record times `GROUPS` pieces of rounded activations.
+template <class F, int GROUPS>
+DEVICE void add_quantized(Floats4 (&sums)[GROUPS], Ptr<const u8> record, Ptr<const u8> x) {
+    typedef typename F::Scales Scales;
+    typedef typename F::LaneCodes LaneCodes;
+    const int lane = threadIdx.x, g = lane / 4, t = lane % 4;
+    const LaneCodes codes(record);
+    const Scales scales[2] = {Scales(record + F::SCALES, g), Scales(record + F::SCALES, g + 8)};
+
+    if constexpr (Scales::HAS_MINS) {
+        Floats2 upper = scales[0].mins(t), lower = scales[1].mins(t);
+        Words4 mins = {bits_of(upper.at[0]), bits_of(lower.at[0]), bits_of(upper.at[1]), bits_of(lower.at[1])};
+        UNROLL for (int k = 0; k < GROUPS; k++) {
+            Words2 totals = as<const Words2>(x + k * ROUNDED_BYTES + ROUNDED_SUMS)[lane];
+            mma_tf32(sums[k], mins, totals.at[0], totals.at[1]);
+        }
+    }
+
+    // An integer added to the bits of 1.5 * 2^23 units makes a float that many units larger, so a
+    // dot product needs no conversion. Scales have few bits, and taking the bias off is exact.
+    const float biases[2] = {12582912.0f * F::unit(0), 12582912.0f * F::unit(1)};
+    const Words2 start = {bits_of(biases[0]), bits_of(biases[1])};
+    constexpr int WORDS = Scales::GROUP / 16;
+    UNROLL for (int line = 0; line < 4; line++) {
+        // Never taken. A branch keeps the assembler from starting so much early that it spills.
+        if (GROUPS == 4 && WORDS == 1 && line == 2 && blockDim.x != WARP) return;
+        Words4 weights[4 / WORDS] = {};
+        float scale[4 / WORDS][2];
+        UNROLL for (int n = 0; n < 4 / WORDS; n++) {
+            UNROLL for (int i = 0; i < 2 * WORDS; i++) weights[n].at[i] = codes.operand(8 * line + 2 * WORDS * n + i);
+            UNROLL for (int lower = 0; lower < 2; lower++) scale[n][lower] = scales[lower].at(4 * line / WORDS + n);
+        }
+        UNROLL for (int k = 0; k < GROUPS; k++) {
+            const Words4 inputs = as<const Words4>(x + k * ROUNDED_BYTES)[line * WARP + lane];
+            const Floats4 input_scales = as<const Floats4>(x + k * ROUNDED_BYTES + ROUNDED_SCALES)[line * 4 + t];
+            UNROLL for (int n = 0; n < 4 / WORDS; n++) {
+                const int word = n * WORDS;
+                Words4 dots = mma_bytes<Scales::GROUP, F::CENTRED>(weights[n], inputs.at[word], inputs.at[word + WORDS - 1], start);
+                UNROLL for (int i = 0; i < 4; i++) {
+                    float scaled = fmaf(float_of(dots.at[i]), scale[n][i / 2], scale[n][i / 2] * -biases[i / 2]);
+                    sums[k].at[i] = fmaf(scaled, input_scales.at[(word & 2) + i % 2], sums[k].at[i]);
+                }
+            }
+        }
+    }
+}
+
+// What the tensor cores drop from a float.
+DEVICE u32 below_tf32(float x) { return bits_of(x - float_of(bits_of(x) & 0xFFFFE000)); }
+
+// Adds one record times `GROUPS` pieces of floats. Each factor goes in two parts, which keeps about
+// 21 bits. A step is summed apart, because the tensor cores truncate their sums.
+template <class F, int GROUPS>
+DEVICE void add_floats(Floats4 (&sums)[GROUPS], Ptr<const u8> record, Ptr<const u8> x) {
+    Floats4 step[GROUPS] = {};
+    UNROLL for (int line = 0; line < 4; line++) {
+        const Floats4 rows[2] = {F::values(record, line, 0), F::values(record, line, 1)};
+        UNROLL for (int k = 0; k < GROUPS; k++) {
+            Floats4 inputs = as<const Floats4>(x + k * FLOAT_BYTES)[line * WARP + threadIdx.x];
+            UNROLL for (int at = 0; at < 4; at += 2) {
+                Words4 high, low;
+                UNROLL for (int i = 0; i < 4; i++) {
+                    high.at[i] = bits_of(rows[i % 2].at[at + i / 2]);
+                    low.at[i] = below_tf32(rows[i % 2].at[at + i / 2]);
+                }
+                float first = inputs.at[at], second = inputs.at[at + 1];
+                if (!F::FITS_TF32) mma_tf32(step[k], low, bits_of(first), bits_of(second));
+                mma_tf32(step[k], high, below_tf32(first), below_tf32(second));
+                mma_tf32(step[k], high, bits_of(first), bits_of(second));
+            }
+        }
+    }
+    UNROLL for (int k = 0; k < GROUPS; k++) {
+        UNROLL for (int i = 0; i < 4; i++) sums[k].at[i] += step[k].at[i];
+    }
+}
+
+// The matrix of a block, or in a gated block of its `member`, and the block's first tile there.
+struct Place {
+    MatmulPart part;
+    int first_tile;
+
+    DEVICE Place(const MatmulArgs& a, int member) : part(a.parts[0]) {
+        // Made afresh after the main loop, and `uniform` stops the compiler from keeping the first.
+        const int block = uniform(blockIdx.y);
+        UNROLL for (int i = 1; i < MOST_PARTS; i++) {
+            if (a.mode == MATMUL_GATE ? i == member / 2 : block >= a.parts[i].first_block) part = a.parts[i];
+        }
+        first_tile = (block - part.first_block) * (a.mode == MATMUL_GATE ? 2 : blockDim.y);
+    }
+};
+
+// Adds the splits in order, and writes the block's outputs.
+template <int GROUPS> DEVICE void finish(const MatmulArgs& a, const Floats4 (&sums)[GROUPS]) {
+    const Place place(a, 0);
+    const MatmulPart& part = place.part;
+    const int first_output = place.first_tile * TILE_OUTPUTS;
+    constexpr int ROWS = GROUPS * GROUP_ROWS;
+    const int lane = threadIdx.x, split = threadIdx.z, splits = blockDim.z, tiles = blockDim.y;
+    // The padding spreads rows over the banks.
+    const int stride = tiles * TILE_OUTPUTS + 4;
+    Ptr<float> partials = as<float>(shared_memory());
+    sync_block();
+    UNROLL for (int k = 0; k < GROUPS; k++) {
+        UNROLL for (int i = 0; i < 4; i++) {
+            int row = k * GROUP_ROWS + lane % 4 * 2 + i % 2, output = threadIdx.y * TILE_OUTPUTS + i / 2 * 8 + lane / 4;
+            partials[(split * ROWS + row) * stride + output] = sums[k].at[i];
+        }
+    }
+    sync_block();
+    auto total = [&](int row, int output) {
+        Floats4 quad = as<Floats4>(partials + (row * stride + output))[0];
+        NO_UNROLL for (int later = 1; later < splits; later++) {
+            Floats4 more = as<Floats4>(partials + ((later * ROWS + row) * stride + output))[0];
+            UNROLL for (int i = 0; i < 4; i++) quad.at[i] += more.at[i];
+        }
+        return quad;
+    };
+
+    const int first_row = blockIdx.x * ROWS, rows = min(ROWS, a.rows - first_row);
+    if (a.mode == MATMUL_GATE) {
+        // A warp takes four rows. A lane past the last row repeats it.
+        NO_UNROLL for (int four = 4 * (split * tiles + threadIdx.y); four < rows; four += 4 * splits * tiles) {
+            int row = min(four + lane / 8, rows - 1), output = lane % 8 * 4;
+            Floats4 gate = total(row, output), quad = total(row, 2 * TILE_OUTPUTS + output);
+            UNROLL for (int i = 0; i < 4; i++) quad.at[i] *= silu(gate.at[i]);
+            store_activations(a.gated, first_row + row, first_output + output, quad);
+        }
+        return;
+    }
+    NO_UNROLL for (int row = split * 8 + lane / 4; row < rows; row += splits * 8) {
+        int output = threadIdx.y * TILE_OUTPUTS + lane % 4 * 4;
+        store_quad(part.out, part.outputs, first_row + row, first_output + output, total(row, output));
+    }
+}
+
+// The grid is (rows, outputs), so that blocks which read the same weights run together. A block is
+// (lanes, at least 3 tiles, splits). A gated block has two tiles of the gate and the same two of
+// the up matrix.
+template <class F, int GROUPS> DEVICE void matmul(const MatmulArgs& a) {
+    let_next_kernel_start();
+    const int lane = threadIdx.x, member = uniform(threadIdx.y), members = blockDim.y, split = uniform(threadIdx.z);
+    const bool gated = a.mode == MATMUL_GATE;
+    const Place place(a, member);
+    const MatmulPart& part = place.part;
+    const int tile = place.first_tile + (gated ? member % 2 : member);
+    const bool has_tile = tile * TILE_OUTPUTS < part.outputs;
+    const int first_step = split * a.steps / (int)blockDim.z;
+    const int steps = (split + 1) * a.steps / (int)blockDim.z - first_step;
+
+    // A team's ring of stages, each holding a step's activations and then every member's record.
+    // Each member copies its record and a share of the activations.
+    constexpr int INPUT_BYTES = GROUPS * F::INPUT_BYTES, INPUT_LINES = INPUT_BYTES / LINE_BYTES;
+    const int stage_bytes = INPUT_BYTES + members * F::RECORD, ring_bytes = a.stages * stage_bytes;
+    const int first_line = uniform(member * INPUT_LINES / members);
+    const int lines = uniform((member + 1) * INPUT_LINES / members - first_line);
+    const Ptr<u8> inputs = uniform_shared(shared_memory() + split * ring_bytes);
+    const Ptr<u8> share = uniform_shared(inputs + first_line * LINE_BYTES) + lane * 16;
+    const Ptr<u8> record = uniform_shared(inputs + (INPUT_BYTES + member * F::RECORD));
+    Ptr<const u8> weights = part.weights + (((u64)tile * a.steps + first_step) * F::RECORD + lane * 16);
+    Ptr<const u8> x = a.x + ((u64)first_step * a.groups + blockIdx.x * GROUPS) * F::INPUT_BYTES;
+    x = x + (first_line * LINE_BYTES + lane * 16);
+    auto fetch_record = [&](int stage) {
+        const Ptr<u8> to = record + (stage + lane * 16);
+        UNROLL for (int at = 0; at < F::RECORD; at += LINE_BYTES) {
+            copy_weights_if(has_tile && (at + LINE_BYTES <= F::RECORD || lane * 16 < F::RECORD - at), to + at, weights + at);
+        }
+        weights = weights + F::RECORD;
+    };
+    auto fetch_inputs = [&](int stage) {
+        UNROLL for (int line = 0; 3 * line < INPUT_LINES; line++) {
+            copy_if(line < lines, share + stage + line * LINE_BYTES, x + line * LINE_BYTES);
+        }
+        x = x + a.groups * F::INPUT_BYTES;
+    };
+
+    NO_UNROLL for (int i = 0; i < min(a.stages - 1, steps); i++) fetch_record(i * stage_bytes);
+    wait_for_earlier_kernels();
+    NO_UNROLL for (int i = 0; i < a.stages - 1; i++) {
+        if (i < steps) fetch_inputs(i * stage_bytes);
+        commit_copies();
+    }
+
+    Floats4 sums[GROUPS] = {};
+    // Starting from the old outputs hides the wait for them behind the first copies.
+    if (a.mode == MATMUL_ADD && split == 0) {
+        UNROLL for (int k = 0; k < GROUPS; k++) {
+            UNROLL for (int i = 0; i < 4; i++) {
+                int row = (blockIdx.x * GROUPS + k) * GROUP_ROWS + lane % 4 * 2 + i % 2;
+                int output = tile * TILE_OUTPUTS + i / 2 * 8 + lane / 4;
+                if (row < a.rows && output < part.outputs) sums[k].at[i] = part.out[(u64)row * part.outputs + output];
+            }
+        }
+    }
+
+    int stage = 0, free_stage = ring_bytes - stage_bytes;
+    NO_UNROLL for (int left = steps; left > 0; left--) {
+        if (a.stages == 2) wait_for_copies<0>();
+        else wait_for_copies<1>();
+        sync_team(split, members * WARP);
+        if (left >= a.stages) {
+            fetch_inputs(free_stage);
+            fetch_record(free_stage);
+        }
+        commit_copies();
+        if (has_tile) {
+            if constexpr (F::IS_FLOAT) add_floats<F>(sums, record + stage, inputs + stage);
+            else add_quantized<F>(sums, record + stage, inputs + stage);
+        }
+        free_stage = stage;
+        stage = stage + stage_bytes == ring_bytes ? 0 : stage + stage_bytes;
+    }
+    finish(a, sums);
+}
+
+// The grid is (rows, steps), and a block is one warp, of which four lanes hold the wanted output.
+template <class F> DEVICE void decode_rows(const DecodeArgs& a) {
+    begin_kernel();
+    const int row = blockIdx.x, step = blockIdx.y, t = lane_id() % 4;
+    const u32 id = a.ids[row * a.id_stride];
+    const bool lower = id % TILE_OUTPUTS >= 8;
+    if (lane_id() / 4 != (int)(id % 8)) return;
+    Ptr<const u8> record = a.weights + ((u64)(id / TILE_OUTPUTS) * gridDim.y + step) * F::RECORD;
+    UNROLL for (int sixteen = 0; sixteen < F::STEP / 16; sixteen++) {
+        Floats4 quad;
+        if constexpr (F::IS_FLOAT) {
+            quad = lower ? F::values(record, sixteen, 1) : F::values(record, sixteen, 0);
+        } else {
+            const typename F::LaneCodes codes(record);
+            const typename F::Scales scales(record + F::SCALES, id % TILE_OUTPUTS);
+            u32 word = lower ? codes.operand(2 * sixteen + 1) : codes.operand(2 * sixteen);
+            float scale = scales.at(sixteen * 16 / F::Scales::GROUP) * (lower ? F::unit(1) : F::unit(0));
+            UNROLL for (int i = 0; i < 4; i++) {
+                u8 code = word >> 8 * i;
+                quad.at[i] = scale * (F::CENTRED ? (float)(signed char)code : (float)code);
+                if constexpr (F::Scales::HAS_MINS) quad.at[i] += scales.mins(sixteen / 4).at[sixteen / 2 % 2];
+            }
+        }
+        UNROLL for (int i = 0; i < 4; i++) quad.at[i] *= a.scale;
+        store_quad(a.out.values, a.out.columns, row, step * F::STEP + sixteen * 16 + 4 * t, quad);
+    }
+}
+
+// A block has at most 384 threads. A higher bound leaves registers for the 20 warps that a narrow
+// pass wants on an SM, where the format allows that without a spill.
+#define KERNELS_FOR(F, ...)                                                         \
+    KERNEL(matmul_8_##F, MatmulArgs, 640, 1) { matmul<F, 1>(a); }                   \
+    KERNEL(matmul_16_##F, MatmulArgs, F::BITS == 4 ? 640 : 512, 1) { matmul<F, 2>(a); } \
+    KERNEL(matmul_32_##F, MatmulArgs, 384, 1) { matmul<F, 4>(a); }                  \
+    KERNEL(decode_rows_##F, DecodeArgs, WARP, 1) { decode_rows<F>(a); }
+
+#ifdef FORMAT
+#define EXPANDED(F) KERNELS_FOR(F, )
+EXPANDED(FORMAT)
+#else
+EACH_FORMAT(KERNELS_FOR)
+#endif

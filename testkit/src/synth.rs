@@ -1,0 +1,233 @@
+//! GGUF files of the real models' shapes, with random weights.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use blockdraft_quant::Format::{self, *};
+
+use crate::{GgufWriter, random_floats};
+
+/// Quantizing is slow, so a tensor is runs of `RUN` weights from random places in a palette.
+const PALETTE: usize = 1 << 20;
+const RUN: usize = 1792;
+/// Keeps a row of some thousand weights from changing the size of what it multiplies.
+const WEIGHT_SIZE: f32 = 0.02;
+
+/// The sizes of a transformer.
+#[derive(Clone, Copy, Debug)]
+pub struct Sizes {
+    /// Layers.
+    pub layers: usize,
+    /// The residual's width.
+    pub hidden: usize,
+    /// The MLP's width.
+    pub mlp: usize,
+    /// Query heads, KV heads, and the channels of each.
+    pub heads: [usize; 3],
+    /// Tokens.
+    pub vocab: usize,
+}
+
+impl Sizes {
+    /// Those of Qwen3.8-27B.
+    pub const QWEN_27B: Sizes =
+        Sizes { layers: 64, hidden: 5120, mlp: 17_408, heads: [24, 4, 256], vocab: 248_320 };
+    /// The smallest that every format fits.
+    pub const TINY: Sizes =
+        Sizes { layers: 4, hidden: 256, mlp: 256, heads: [4, 2, 64], vocab: 512 };
+}
+
+/// A file to be written.
+pub struct Synthetic {
+    architecture: &'static str,
+    keys: GgufWriter,
+    format: Format,
+    tensors: Vec<(String, Format, Vec<usize>)>,
+}
+
+impl Synthetic {
+    /// A Llama whose matrices are in `format`, with a finer output head, as quantizers leave it.
+    pub fn llama(sizes: Sizes, format: Format) -> Synthetic {
+        let mut file = Synthetic::new("llama", sizes, format).with_tables(sizes);
+        (0..sizes.layers).for_each(|layer| file.add_layer(layer, sizes));
+        file
+    }
+
+    /// A DFlash2 drafter for `target`, of the published ones' shape.
+    pub fn dflash2(target: Sizes, block: usize, format: Format) -> Synthetic {
+        let (layers, hidden, rank) = (target.layers.min(5), target.hidden, 256);
+        let heads = if hidden < 4096 { target.heads } else { [32, 8, 128] };
+        let sizes = Sizes { layers, heads, ..target };
+        let mut file = Synthetic::new("dflash", sizes, format)
+            .numbers(&[("block_size", block), ("conv_kernel_size", 2), ("conv_group_size", 16)])
+            .numbers(&[
+                ("selector_rank", rank),
+                ("selector_top_k", 16),
+                ("attention.sliding_window", 2048),
+            ]);
+        let taps = Vec::from_iter(
+            (0..layers).flat_map(|i| ((1 + i * target.layers / layers) as u32).to_le_bytes()),
+        );
+        file.keys = (file.keys.array("dflash.target_layers", 4, layers, &taps))
+            .array("dflash.attention.sliding_window_pattern", 7, layers, &vec![1; layers])
+            .raw("dflash.attention.causal", 7, &[0])
+            .number("tokenizer.ggml.mask_token_id", target.vocab as u32 - 1);
+        file.matrix("fc.weight", hidden, layers * hidden);
+        file.vector("enc.output_norm.weight", &[hidden]);
+        file.matrix("selector_hidden.weight", rank, hidden);
+        file.matrix("selector_predecessor.weight", target.vocab, rank);
+        file.matrix("selector_successor.weight", target.vocab, rank);
+        for layer in 0..layers {
+            file.add_layer(layer, sizes);
+            for (side, norm) in [("attn", "q"), ("ffn", "k")] {
+                file.vector(&format!("blk.{layer}.attn_{norm}_norm.weight"), &[heads[2]]);
+                file.vector(&format!("blk.{layer}.{side}_conv_base"), &[2, 2, hidden]);
+                file.matrix(&format!("blk.{layer}.{side}_conv_proj.weight"), hidden / 4, hidden);
+            }
+        }
+        file
+    }
+
+    fn new(architecture: &'static str, sizes: Sizes, format: Format) -> Synthetic {
+        let keys = GgufWriter::default().string("general.architecture", architecture);
+        let [heads, kv_heads, head_dim] = sizes.heads;
+        let mut file = Synthetic { architecture, keys, format, tensors: Vec::new() }
+            .numbers(&[("block_count", sizes.layers), ("context_length", 262_144)])
+            .numbers(&[("embedding_length", sizes.hidden), ("feed_forward_length", sizes.mlp)])
+            .numbers(&[("attention.head_count", heads), ("attention.head_count_kv", kv_heads)])
+            .numbers(&[("attention.key_length", head_dim), ("attention.value_length", head_dim)])
+            .floats(&[("rope.freq_base", 1e7), ("attention.layer_norm_rms_epsilon", 1e-6)]);
+        file.vector("output_norm.weight", &[sizes.hidden]);
+        file
+    }
+
+    /// Adds the embedding, the output head and a tokenizer of single bytes.
+    fn with_tables(mut self, sizes: Sizes) -> Synthetic {
+        self.matrix("token_embd.weight", sizes.vocab, sizes.hidden);
+        let head = if self.format.is_float() || self.format == Q8_0 { self.format } else { Q6_K };
+        self.tensors.push(("output.weight".to_owned(), head, vec![sizes.vocab, sizes.hidden]));
+        // Byte-level BPE writes the bytes that do not print as the characters from U+0100 on.
+        let bytes =
+            (33..127).chain(161..173).chain(174..324).filter_map(char::from_u32).map(String::from);
+        let tokens =
+            bytes.chain(["ab".to_owned()]).chain((257..sizes.vocab).map(|id| format!("[{id}]")));
+        self.keys = (self
+            .keys
+            .string("tokenizer.ggml.model", "gpt2")
+            .string("tokenizer.ggml.pre", "qwen2"))
+        .strings("tokenizer.ggml.tokens", &Vec::from_iter(tokens))
+        .strings("tokenizer.ggml.merges", &["a b".to_owned()]);
+        self
+    }
+
+    fn numbers(mut self, entries: &[(&str, usize)]) -> Synthetic {
+        for &(key, value) in entries {
+            self.keys = self.keys.number(&format!("{}.{key}", self.architecture), value as u32);
+        }
+        self
+    }
+
+    fn floats(mut self, entries: &[(&str, f32)]) -> Synthetic {
+        for &(key, value) in entries {
+            self.keys =
+                self.keys.raw(&format!("{}.{key}", self.architecture), 6, &value.to_le_bytes());
+        }
+        self
+    }
+
+    fn matrix(&mut self, name: &str, outputs: usize, inputs: usize) {
+        self.tensors.push((name.to_owned(), self.format, vec![outputs, inputs]));
+    }
+
+    fn vector(&mut self, name: &str, shape: &[usize]) {
+        self.tensors.push((name.to_owned(), F32, shape.to_vec()));
+    }
+
+    fn add_layer(
+        &mut self,
+        layer: usize,
+        Sizes { hidden, mlp, heads: [heads, kv_heads, d], .. }: Sizes,
+    ) {
+        for norm in ["attn_norm", "ffn_norm"] {
+            self.vector(&format!("blk.{layer}.{norm}.weight"), &[hidden]);
+        }
+        for (name, outputs, inputs) in [
+            ("attn_q", heads * d, hidden),
+            ("attn_k", kv_heads * d, hidden),
+            ("attn_v", kv_heads * d, hidden),
+            ("attn_output", hidden, heads * d),
+            ("ffn_gate", mlp, hidden),
+            ("ffn_up", mlp, hidden),
+            ("ffn_down", hidden, mlp),
+        ] {
+            self.matrix(&format!("blk.{layer}.{name}.weight"), outputs, inputs);
+        }
+    }
+
+    /// The bytes of the tensors that a pass reads whole, which is all but the embedding.
+    pub fn pass_bytes(&self) -> usize {
+        let read = self.tensors.iter().filter(|(name, ..)| name != "token_embd.weight");
+        read.map(|(_, format, shape)| format.bytes_for(shape.iter().product())).sum()
+    }
+
+    /// Writes the file.
+    pub fn write(mut self, path: &Path) -> io::Result<()> {
+        let bytes_of = |format: Format, shape: &[usize]| {
+            format.bytes_for(shape.iter().product()).next_multiple_of(32)
+        };
+        let mut offset = 0;
+        for (name, format, shape) in &self.tensors {
+            let dimensions = Vec::from_iter(shape.iter().map(|&len| len as u64));
+            self.keys = self.keys.tensor_at(name, ggml_type(*format), &dimensions, offset);
+            offset += bytes_of(*format, shape) as u64;
+        }
+        let (mut file, mut rng) =
+            (BufWriter::with_capacity(1 << 22, File::create(path)?), fastrand::Rng::with_seed(1));
+        file.write_all(&self.keys.finish(3))?;
+        let mut palettes = HashMap::new();
+        for (name, format, shape) in &self.tensors {
+            let palette = palettes.entry((*format, name.contains("norm"))).or_insert_with_key(
+                |&(format, is_norm)| {
+                    let values = random_floats(2, PALETTE).into_iter();
+                    let values = Vec::from_iter(
+                        values.map(|x| if is_norm { 1.0 + 0.1 * x } else { WEIGHT_SIZE * x }),
+                    );
+                    let mut palette = vec![0; format.bytes_for(PALETTE)];
+                    format.encode(&values, &mut palette);
+                    palette
+                },
+            );
+            let (run, mut left) = (format.bytes_for(RUN), bytes_of(*format, shape));
+            while left > 0 {
+                let first =
+                    rng.usize(..(PALETTE - RUN) / format.block_len()) * format.block_bytes();
+                file.write_all(&palette[first..][..run.min(left)])?;
+                left = left.saturating_sub(run);
+            }
+        }
+        file.flush()
+    }
+}
+
+fn ggml_type(format: Format) -> u32 {
+    let types = [
+        (F32, 0),
+        (F16, 1),
+        (Q4_0, 2),
+        (Q4_1, 3),
+        (Q5_0, 6),
+        (Q5_1, 7),
+        (Q8_0, 8),
+        (Q4_K, 12),
+        (Q5_K, 13),
+        (Q6_K, 14),
+        (BF16, 30),
+    ];
+    types
+        .iter()
+        .find(|known| known.0 == format)
+        .unwrap_or_else(|| panic!("no ggml type for {format}"))
+        .1
+}

@@ -1,0 +1,43 @@
+//! `cargo xtask gpu-check`
+
+use anyhow::{Result, ensure};
+use xshell::{Shell, cmd};
+
+use crate::{ptx, root, target_dir};
+
+/// Small enough to send to a borrowed machine.
+const MOST_BYTES: u64 = 20 << 20;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Also run it here, with the flags that follow `--`.
+    #[arg(long)]
+    run: bool,
+    #[arg(last = true, requires = "run")]
+    flags: Vec<String>,
+}
+
+/// Builds the executable, and prints its path.
+pub(crate) fn build(sh: &Shell) -> Result<std::path::PathBuf> {
+    let _root = sh.push_dir(root());
+    ptx::check_fresh(sh)?;
+    cmd!(sh, "cargo rustc --release --package blockdraft-gpu-check --example gpu-check -- -C strip=symbols").run()?;
+    let program =
+        target_dir(sh)?.join(format!("release/examples/gpu-check{}", std::env::consts::EXE_SUFFIX));
+    let bytes = program.metadata()?.len();
+    ensure!(
+        bytes <= MOST_BYTES,
+        "{} has {bytes} bytes, and may have {MOST_BYTES}",
+        program.display()
+    );
+    println!("{} ({:.1} MiB)", program.display(), bytes as f64 / f64::from(1 << 20));
+    Ok(program)
+}
+
+pub(crate) fn run(sh: &Shell, Args { run, flags }: Args) -> Result<()> {
+    let program = build(sh)?;
+    if run {
+        cmd!(sh, "{program} {flags...}").run()?;
+    }
+    Ok(())
+}
