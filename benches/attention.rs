@@ -46,7 +46,8 @@ fn attention(criterion: &mut Criterion) {
             group.throughput(Throughput::ElementsAndBytes { elements, bytes });
             group.bench_function(BenchmarkId::from_parameter(rows), |bencher| {
                 bencher.iter(|| {
-                    cpu.attend(&mut out, &queries, &cache.storage, 0, Mask::TREE, &batch).unwrap()
+                    cpu.attend(&mut out, (&queries, None), &cache.storage, 0, Mask::TREE, &batch)
+                        .unwrap()
                 });
             });
         }

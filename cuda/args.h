@@ -29,6 +29,14 @@
 // The most chunks that a row of logits is summarised in.
 #define MOST_CHUNKS 512
 
+// The longest convolution of a recurrent layer.
+#define MOST_TAPS 4
+// The columns of state in a block of `walk_states`, and its shared memory.
+#define DELTA_COLUMNS 16
+#define DELTA_SHARED_BYTES 17664
+// Marks a node of a walk as the first of a path.
+#define STEP_RESTARTS 0x40000000
+
 #define MATMUL_SET 0
 #define MATMUL_ADD 1
 #define MATMUL_GATE 2
@@ -151,7 +159,7 @@ typedef struct {
     PTR(const float) x;
     PTR(const float) gain;
     float epsilon;
-    int unused;
+    int adds;
 } NormArgs;
 
 typedef struct {
@@ -181,10 +189,11 @@ typedef struct {
 
 typedef struct {
     PTR(float) out;
+    // Each frequency as a float, and then what that left out.
     PTR(const float) frequencies;
     PTR(const RowInfo) rows;
     int pairs;
-    int unused;
+    float gain;
 } AnglesArgs;
 
 typedef struct {
@@ -223,6 +232,8 @@ typedef struct {
     Tables tables;
     KvLayer kv;
     PTR(const float) queries;
+    // Null for none.
+    PTR(const float) gates;
     // For each row, split and head: the weighted sum of values; the top score and total weight.
     PTR(float) sums;
     PTR(float) totals;
@@ -240,6 +251,53 @@ typedef struct {
     int padded_dim;
     int unused;
 } AttendArgs;
+
+typedef struct {
+    int key_heads;
+    int key_dim;
+    int value_heads;
+    int value_dim;
+    int taps;
+    int takes_turns;
+    int channels;
+    int state_len;
+    int note_len;
+    int unused;
+} DeltaShape;
+
+// One sequence's part in a pass, or in a commit, of the recurrent layers.
+typedef struct {
+    PTR(float) state;
+    PTR(float) notes;
+    // The floats from one layer's notes to the next one's.
+    int layer_notes;
+    int first_row;
+    int committed;
+    // Its nodes in `DeltaArgs.steps`: each path from the root to a leaf.
+    int first_step;
+    int steps;
+    int is_chain;
+    int keeps;
+    int unused;
+} DeltaRun;
+
+typedef struct {
+    DeltaShape shape;
+    Tables tables;
+    PTR(const DeltaRun) runs;
+    PTR(const int) steps;
+    // Null in a commit.
+    Rows out;
+    PTR(const float) channels;
+    PTR(const float) gates;
+    PTR(const float) betas;
+    PTR(const float) decays;
+    PTR(const float) convolution;
+    PTR(const float) decay;
+    PTR(const float) gain;
+    float epsilon;
+    int layer;
+} DeltaArgs;
 
 // The best of a chunk of logits, as a key of select.cuh.
 typedef struct {

@@ -15,6 +15,8 @@ KERNEL(merge_splits, AttendArgs, ROUNDED_STEP / 4, 1) {
     Floats4 sum = {};
     if (column < a.out.columns) {
         const u64 partial = first_partial(a, segment, row.node, column / d);
+        Floats4 gates = {};
+        if (a.gates) gates = load_quad(a.gates, a.out.columns, blockIdx.x, column);
         float top = NO_SCORE, total = 0.0f;
         // A batch of loads shares one wait.
         constexpr int BATCH = 16;
@@ -33,7 +35,7 @@ KERNEL(merge_splits, AttendArgs, ROUNDED_STEP / 4, 1) {
                 UNROLL for (int i = 0; i < 4; i++) sum.at[i] = fold(sum.at[i], sums[k].at[i]);
             }
         }
-        UNROLL for (int i = 0; i < 4; i++) sum.at[i] /= total;
+        UNROLL for (int i = 0; i < 4; i++) sum.at[i] = sum.at[i] / total * (a.gates ? sigmoid(gates.at[i]) : 1.0f);
     }
     store_activations(a.out, blockIdx.x, column, sum);
 }

@@ -10,6 +10,7 @@ constexpr int WARP = 32;
 DEVICE float minus_infinity() { return float_of(0xFF800000); }
 DEVICE int lane_id() { return threadIdx.x % WARP; }
 DEVICE int divide_up(int a, int b) { return (a + b - 1) / b; }
+DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 DEVICE float silu(float x) { return x / (1.0f + expf(-x)); }
 
 // The opening of a kernel that has no weights to fetch early.

@@ -8,12 +8,12 @@ KERNEL(rope_angles, AnglesArgs, MOST_HEAD_DIM / 2, 1) {
     begin_kernel();
     const int row = blockIdx.x, pair = threadIdx.x;
     if (pair >= a.pairs) return;
-    // The product is in single precision, as it was when the models were trained.
-    double half_turns = (double)((float)a.rows[row].position * a.frequencies[pair]) * 0.318309886183790672;
+    const double frequency = (double)a.frequencies[pair] + (double)a.frequencies[a.pairs + pair];
+    const double half_turns = a.rows[row].position * frequency * 0.318309886183790672;
     double sine, cosine;
     sincospi(half_turns, &sine, &cosine);
-    a.out[(u64)row * 2 * a.pairs + pair] = (float)cosine;
-    a.out[((u64)row * 2 + 1) * a.pairs + pair] = (float)sine;
+    a.out[(u64)row * 2 * a.pairs + pair] = a.gain * (float)cosine;
+    a.out[((u64)row * 2 + 1) * a.pairs + pair] = a.gain * (float)sine;
 }
 
 // Rounds 32 channels of a head, one from each lane, into a slot of a plane.

@@ -50,6 +50,8 @@ KERNEL(rms_norm, NormArgs, ROW_THREADS, 1) {
     begin_kernel();
     const int row = blockIdx.x, columns = a.out.columns, column = own_column();
     Floats4 quad = load_quad(a.x, columns, row, column), gain = load_quad(a.gain, columns, 0, column);
+    Floats4 before = {};
+    if (a.adds) before = load_quad(a.out.values, columns, row, column);
     float squares = 0.0f;
     // Batches of loads with no branch between them share one wait.
     constexpr int BATCH = 8, STRIDE = 4 * ROW_THREADS;
@@ -69,7 +71,7 @@ KERNEL(rms_norm, NormArgs, ROW_THREADS, 1) {
         }
     }
     float scale = 1.0f / sqrtf(reduce_block(squares, Sum()) / (float)columns + a.epsilon);
-    UNROLL for (int i = 0; i < 4; i++) quad.at[i] = quad.at[i] * scale * gain.at[i];
+    UNROLL for (int i = 0; i < 4; i++) quad.at[i] = before.at[i] + quad.at[i] * scale * gain.at[i];
     store_activations(a.out, row, column, quad);
 }
 

@@ -1,6 +1,8 @@
 //! `store_kv`, `attend` and `move_slots`.
 
-use blockdraft_backend::{Backend, KvFormat, KvShape, Layout, Mask, Paged, Reference};
+use blockdraft_backend::{
+    Backend, Heads, KvFormat, KvShape, Layout, Mask, Paged, Reference, Rotation,
+};
 use blockdraft_testkit::{assert_close, bits, random_floats};
 use blockdraft_verify::Tree;
 
@@ -43,7 +45,8 @@ impl<B: Backend> Cache<B> {
         });
         b.store_kv(&mut self.paged.storage, 1, [&keys, &values], &batch).unwrap();
         let Some(mask) = mask else { return Vec::new() };
-        b.attend(&mut out, &queries, &self.paged.storage, 1, mask, &batch).unwrap();
+        let gates = mask.window.is_some().then_some(&queries);
+        b.attend(&mut out, (&queries, gates), &self.paged.storage, 1, mask, &batch).unwrap();
         b.read(&out).unwrap()
     }
 
@@ -172,4 +175,70 @@ pub(crate) fn prompts_match_plain_decoding<B: Backend>(b: &mut B) {
             assert_close(&together[..expected.len()], &expected, 4e-3, "a long context");
         }
     }
+}
+
+/// The last position of a full context, over a cache that is filled without a model.
+pub(crate) fn far_positions_match_float64<B: Backend>(b: &mut B) {
+    const LAST: usize = 262_143;
+    const D: usize = 16;
+    let frequencies =
+        Vec::from_iter((0..D / 2).map(|pair| 1e7_f64.powf(-2.0 * pair as f64 / D as f64)));
+    let rotation = Rotation::new(b, &frequencies, 1.0).unwrap();
+    let turned = |x: &[f32], position: usize| -> Vec<f64> {
+        let channel = |j: usize| {
+            let (sin, cos) = (position as f64 * frequencies[j % (D / 2)]).sin_cos();
+            f64::from(x[j]) * cos
+                + f64::from(x[(j + D / 2) % D]) * if j < D / 2 { -sin } else { sin }
+        };
+        (0..D).map(channel).collect()
+    };
+    // Every position has the same key before RoPE, and a value that follows from its place.
+    let (key, query) =
+        (random_floats(20, D), Vec::from_iter(random_floats(21, D).iter().map(|x| 4.0 * x)));
+    let value = |position: usize| {
+        (0..D).map(move |j| ((position >> j) & 1) as f32 + (position / 4096 % 4) as f32)
+    };
+
+    let mut cache = Paged::new(b, KvShape::new(1, 1, D, KvFormat::F16)).unwrap();
+    let (mut batch, [mut angles, mut out]) = (Default::default(), <[B::Buffer; 2]>::default());
+    let mut queries = buffer(b, &query, D);
+    for positions in
+        (0..LAST).step_by(4096).map(|first| first..LAST.min(first + 4096)).chain([LAST..LAST + 1])
+    {
+        let mut layout = Layout::new();
+        cache.place(&mut layout, 0, Tree::chain(&vec![0; positions.len()]));
+        b.prepare(&mut batch, &layout, &mut cache.storage).unwrap();
+        b.rope_angles(&mut angles, &rotation, &batch).unwrap();
+        let mut keys = buffer(b, &key.repeat(positions.len()), D);
+        let values = buffer(b, &Vec::from_iter(positions.clone().flat_map(value)), D);
+        let heads = Heads::new(
+            (positions.start == LAST).then_some((&mut queries, None)),
+            (&mut keys, None),
+            &values,
+            Some(&angles),
+            D,
+        );
+        b.rope_and_store(&mut cache.storage, 0, heads, &batch).unwrap();
+        cache.commit(b, 0, &Vec::from_iter(0..positions.len())).unwrap();
+    }
+    b.attend(&mut out, (&queries, None), &cache.storage, 0, Mask::TREE, &batch).unwrap();
+
+    let (query, mut sums, mut total) = (turned(&query, LAST), [0.0; D], 0.0);
+    assert_close(
+        &b.read(&queries).unwrap(),
+        &Vec::from_iter(query.iter().map(|&x| x as f32)),
+        2e-6,
+        "RoPE",
+    );
+    for position in 0..=LAST {
+        let score: f64 =
+            turned(&key, position).iter().zip(&query).map(|(key, query)| key * query).sum();
+        let weight = (score / (D as f64).sqrt()).exp();
+        sums.iter_mut()
+            .zip(value(position))
+            .for_each(|(sum, value)| *sum += weight * f64::from(value));
+        total += weight;
+    }
+    // Keys, and perhaps the query and the weights, are rounded to half precision.
+    assert_close(&b.read(&out).unwrap(), &sums.map(|sum| (sum / total) as f32), 1e-3, "attention");
 }

@@ -2,8 +2,10 @@
 //! gives a row the same bits in any batch. A failed check panics.
 
 mod attention;
+mod drafters;
 mod matmul;
 mod models;
+mod recurrent;
 mod rows;
 
 use blockdraft_backend::{Backend, KvFormat, KvShape, Layout, Paged};
@@ -22,11 +24,13 @@ pub fn checks<B: Backend>() -> Vec<Check<B>> {
         ("attention agrees with the reference", attention::agrees),
         ("a tree attends as plain decoding does", attention::trees_match_plain_decoding),
         ("a prompt attends as plain decoding does", attention::prompts_match_plain_decoding),
+        ("RoPE and attention hold at position 262,143", attention::far_positions_match_float64),
+        ("DeltaNet agrees with the reference, on any tree", recurrent::agrees),
         ("row operations agree with the reference", rows::agree),
         ("lattices agree with the reference", rows::lattices_agree),
         ("walks agree with the reference", rows::walks_agree),
         ("targets match their goldens", models::targets_match_goldens),
-        ("drafters match their goldens", models::drafters_match_goldens),
+        ("drafters match their goldens", drafters::match_goldens),
         ("speculation changes no bit", models::speculation_changes_no_bit),
     ]
 }

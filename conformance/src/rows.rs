@@ -1,6 +1,6 @@
 //! The operations that are neither matmul nor attention.
 
-use blockdraft_backend::{Backend, Convolution, Norm, Reference, Selector};
+use blockdraft_backend::{Backend, Convolution, Norm, Reference, Rotation, Selector};
 use blockdraft_quant::{Encoded, Format};
 use blockdraft_testkit::{assert_close, random_floats};
 use blockdraft_verify::{Lattice, Sampler, Sampling, Step, Tree};
@@ -31,15 +31,25 @@ fn row_operations<B: Backend>(b: &mut B, columns: usize) -> Vec<(String, Vec<f32
     let norm = Norm::new(b.vector(&random_floats(10, columns)).unwrap(), 0.01);
     b.rms_norm(&mut out, &x, &norm).unwrap();
     record(b, "rms_norm", &out);
+    b.add_normed(&mut out, &other, &norm).unwrap();
+    record(b, "add_normed", &out);
 
     let head_dim = columns / 4;
     let head_norm = Norm::new(b.vector(&random_floats(11, head_dim)).unwrap(), 0.01);
     for (pairs, norm) in [(head_dim / 2, None), (head_dim / 4, Some(&head_norm))] {
-        let frequencies = b.vector(&random_floats(12, pairs)).unwrap();
-        b.rope_angles(&mut angles, &frequencies, &batch).unwrap();
-        b.norm_rope(&mut out, head_dim, norm, &angles).unwrap();
+        let frequencies = Vec::from_iter(random_floats(12, pairs).into_iter().map(f64::from));
+        let rotation = Rotation::new(b, &frequencies, 1.1).unwrap();
+        b.rope_angles(&mut angles, &rotation, &batch).unwrap();
+        b.norm_rope(&mut out, head_dim, norm, Some(&angles)).unwrap();
         record(b, "norm_rope", &out);
     }
+
+    b.norm_rope(&mut out, head_dim, Some(&head_norm), None).unwrap();
+    record(b, "norm_rope without angles", &out);
+    let best = b.candidates(&x, 5).unwrap().concat();
+    let best =
+        buffer(b, &Vec::from_iter(best.iter().flat_map(|&(id, logit)| [id as f32, logit])), 10);
+    record(b, "candidates", &best);
 
     let (base, offsets) = (
         b.vector(&random_floats(13, 2 * 3 * columns)).unwrap(),

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use blockdraft_cuda::Cuda;
 use blockdraft_runtime::{Checkpoint, Device, Engine, KvFormat, Quantization, Request, Shape};
-use blockdraft_testkit::{Tensors, fixture};
+use blockdraft_testkit::{DRAFTERS, Tensors, fixture};
 
 pub(crate) fn run(cuda: &mut Cuda, device: Device) -> Result<()> {
     let mut failures = 0;
@@ -24,14 +24,19 @@ pub(crate) fn run(cuda: &mut Cuda, device: Device) -> Result<()> {
     }
     report("steps that repeat run as graphs", &mut || assert!(cuda.graph_replays() > 0));
     report("the engine gives the golden tokens", &mut || golden_tokens(device));
-    report("DFlash2 changes no token", &mut || same_tokens(device));
+    report("no drafter changes a token", &mut || same_tokens(device));
     ensure!(failures == 0, "{failures} checks failed");
     Ok(())
 }
 
-fn engine(device: Device, model: &str, quantization: Quantization, kv: KvFormat) -> Engine {
-    let [target, drafter] = [model, "drafters/dflash2-speculators"]
-        .map(|name| Checkpoint::open(fixture(name)).unwrap());
+fn engine(
+    device: Device,
+    model: &str,
+    drafter: &str,
+    quantization: Quantization,
+    kv: KvFormat,
+) -> Engine {
+    let [target, drafter] = [model, drafter].map(|name| Checkpoint::open(fixture(name)).unwrap());
     Engine::builder(&target)
         .drafter(&drafter)
         .device(device)
@@ -49,32 +54,42 @@ pub(crate) fn request(prompt: Vec<u32>, tokens: usize, width: usize, shape: Shap
 }
 
 fn golden_tokens(device: Device) {
-    let (golden, drafts) =
-        (Tensors::golden("llama"), Tensors::golden("drafters/dflash2-speculators"));
-    for (model, width) in [("llama", 1), ("llama/model.gguf", 8)] {
-        let mut engine = engine(device, model, Quantization::None, KvFormat::F32);
+    for (model, drafter) in [
+        ("llama", "dflash2-speculators"),
+        ("qwen3", "dspark"),
+        ("qwen35", "mtp"),
+        ("glimmer", "dflash2-glimmer"),
+    ] {
+        let drafter = format!("drafters/{drafter}");
+        let (golden, drafts) = (Tensors::golden(model), Tensors::golden(&drafter));
+        let mut engine = engine(device, model, &drafter, Quantization::None, KvFormat::F32);
         let reply =
-            engine.generate(&request(golden.ids("input_ids"), 32, width, Shape::Chain)).unwrap();
+            engine.generate(&request(golden.ids("input_ids"), 32, 1, Shape::Chain)).unwrap();
         assert_eq!(reply.tokens, golden.ids("greedy_ids"), "{model}");
         assert!(reply.kernel_launches > 0);
         let reply = engine
-            .generate(&request(drafts.ids("cycle0.context_ids"), 2, 8, Shape::Chain))
+            .generate(&request(drafts.ids("cycle0.context_ids"), 2, 99, Shape::Chain))
             .unwrap();
         assert_eq!(reply.trace[0].tree.tokens()[1..], drafts.ids("cycle0.draft"), "{model}");
     }
 }
 
-/// The fixture drafter is untrained and seldom right; the conformance suite forces acceptance.
+/// The fixture drafters are untrained and seldom right, but a model that drafts for itself is. The
+/// conformance suite forces acceptance at every depth.
 fn same_tokens(device: Device) {
-    let mut engine = engine(device, "llama", Quantization::Auto, KvFormat::F16);
-    for (seed, (width, shape)) in
-        (0..).zip([(3, Shape::Chain), (8, Shape::Chain), (16, Shape::Tree), (40, Shape::Tree)])
-    {
+    let shapes = [(3, Shape::Chain), (12, Shape::Tree), (8, Shape::Chain), (20, Shape::Tree)];
+    let pairs =
+        DRAFTERS.iter().filter(|(name, _)| !name.ends_with(".gguf")).chain(&[("qwen35", "qwen35")]);
+    for (seed, &(drafter, model)) in pairs.enumerate() {
+        let (mut engine, (width, shape)) =
+            (engine(device, model, drafter, Quantization::Auto, KvFormat::F16), shapes[seed % 4]);
         let [plain, speculative] = [1, width].map(|width| {
-            let mut request = request(vec![5, 6, 7], 16, width, shape);
-            (request.sampling.temperature, request.sampling.seed) = (seed as f32, seed);
+            let mut request = request(vec![5, 6, 7], 10, width, shape);
+            (request.sampling.temperature, request.sampling.seed) =
+                ((seed % 2) as f32, seed as u64);
             engine.generate(&request).unwrap()
         });
-        assert_eq!(speculative.tokens, plain.tokens, "{shape:?} of width {width}");
+        assert_eq!(speculative.tokens, plain.tokens, "{drafter}, {shape:?} of width {width}");
+        assert!(drafter != model || speculative.tau() > 1.0, "a model agrees with itself");
     }
 }

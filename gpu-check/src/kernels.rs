@@ -7,7 +7,7 @@ use anyhow::Result;
 use blockdraft_backend::{Backend, KvFormat, KvShape, Layout, Mask, Norm, Paged};
 use blockdraft_cuda::Cuda;
 use blockdraft_quant::{Encoded, Format, MatrixSource};
-use blockdraft_testkit::random_floats;
+use blockdraft_testkit::{RealModel, random_floats};
 use blockdraft_verify::Tree;
 
 use crate::Setting;
@@ -113,7 +113,14 @@ fn attention(
                 (random_rows(cuda, rows, kv_heads * d)?, random_rows(cuda, rows, heads * d)?);
             store(cuda, &mut cache, &mut batch, &x, rows)?;
             cell(cuda, setting, (layers, depth * shape.slot_bytes() / layers), |cuda, layer| {
-                Ok(cuda.attend(&mut out, &queries, &cache.storage, layer, Mask::TREE, &batch)?)
+                Ok(cuda.attend(
+                    &mut out,
+                    (&queries, None),
+                    &cache.storage,
+                    layer,
+                    Mask::TREE,
+                    &batch,
+                )?)
             })
         },
     )
@@ -121,7 +128,7 @@ fn attention(
 
 pub(crate) fn time(cuda: &mut Cuda, setting: &Setting) -> Result<()> {
     setting.print_header("µs (share of bandwidth), by rows");
-    let sizes = setting.sizes;
+    let sizes = setting.sizes(RealModel::Qwen);
     for &format in Format::ALL {
         matmul(cuda, setting, format, [2 * sizes.mlp, sizes.hidden])?;
     }
@@ -130,8 +137,7 @@ pub(crate) fn time(cuda: &mut Cuda, setting: &Setting) -> Result<()> {
             matmul(cuda, setting, format, [sizes.hidden, inputs])?;
         }
     }
-    // The second set of heads is Muse Glimmer's.
-    for heads in [sizes.heads, [32, 2, 128]] {
+    for heads in RealModel::ALL.map(|model| setting.sizes(model).heads) {
         for &format in KvFormat::ALL.iter().filter(|&&format| format != KvFormat::F32) {
             attention(cuda, setting, heads, format)?;
         }

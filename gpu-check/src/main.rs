@@ -8,7 +8,7 @@ mod steps;
 use anyhow::Result;
 use blockdraft_cuda::Cuda;
 use blockdraft_runtime::{Device, Format, KvFormat};
-use blockdraft_testkit::Sizes;
+use blockdraft_testkit::{RealModel, Sizes};
 use clap::{Parser, ValueEnum};
 
 static FIXTURES: include_dir::Dir<'_> =
@@ -20,7 +20,7 @@ enum Part {
     Checks,
     /// Each kernel alone, at the sizes of a 27B model.
     Kernels,
-    /// Whole passes of such a model and its drafter.
+    /// Whole passes of the real architectures and their drafters.
     Steps,
 }
 
@@ -36,6 +36,9 @@ struct Args {
     /// The tokens of context to time steps after.
     #[arg(long, value_name = "N,..", value_delimiter = ',', default_value = "512,8192")]
     depths: Vec<usize>,
+    /// The architectures to time steps of.
+    #[arg(long, value_delimiter = ',', default_value = "qwen3.8-27b,glimmer-30b")]
+    models: Vec<RealModel>,
     /// The format of the model's matrices.
     #[arg(long, default_value = "q4_k")]
     format: Format,
@@ -51,7 +54,8 @@ struct Args {
 /// What the parts share.
 struct Setting {
     device: Device,
-    sizes: Sizes,
+    /// Stands in for the real models' sizes.
+    shrunk: Option<Sizes>,
     widths: Vec<usize>,
     /// Bytes that are many times the card's cache.
     beyond_cache: usize,
@@ -62,6 +66,10 @@ struct Setting {
 }
 
 impl Setting {
+    fn sizes(&self, model: RealModel) -> Sizes {
+        self.shrunk.unwrap_or(model.sizes())
+    }
+
     fn percent_of_bandwidth(&self, bytes: usize, seconds: f64) -> f64 {
         100.0 * bytes as f64 / seconds / self.bandwidth
     }
@@ -97,7 +105,7 @@ fn open(args: &Args) -> Result<(Cuda, Setting)> {
     let widths = args.widths.iter().map(|&width| width.into()).collect();
     let setting = Setting {
         device: Device::Cuda,
-        sizes: Sizes::QWEN_27B,
+        shrunk: None,
         widths,
         beyond_cache: 1 << 30,
         repeats: 15,
@@ -107,7 +115,7 @@ fn open(args: &Args) -> Result<(Cuda, Setting)> {
     if args.emulated {
         let tiny = Setting {
             device: Device::CudaEmulated,
-            sizes: Sizes::TINY,
+            shrunk: Some(Sizes::TINY),
             beyond_cache: 1 << 14,
             repeats: 1,
             ..setting
@@ -141,7 +149,9 @@ fn run(args: &Args) -> Result<()> {
     }
     drop(cuda);
     if args.only.contains(&Part::Steps) {
-        steps::time(args, &setting, folder.path())?;
+        args.models
+            .iter()
+            .try_for_each(|&model| steps::time(args, &setting, model, folder.path()))?;
     }
     checked
 }

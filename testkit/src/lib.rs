@@ -11,8 +11,28 @@ pub use gguf::GgufWriter;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
-pub use synth::{Sizes, Synthetic};
+pub use synth::{RealModel, Sizes, Synthetic};
 use tempfile::TempDir;
+
+/// Each fixture drafter, with its target.
+pub const DRAFTERS: &[(&str, &str)] = &[
+    ("drafters/dflash1", "qwen3"),
+    ("drafters/dflash1/model.gguf", "qwen3"),
+    ("drafters/dflash1-swa", "qwen3"),
+    ("drafters/dflash2", "qwen35"),
+    ("drafters/dflash2/model.gguf", "qwen35"),
+    ("drafters/dflash2-glimmer", "glimmer"),
+    ("drafters/dflash2-glimmer/model.gguf", "glimmer"),
+    ("drafters/dflash2-speculators", "llama"),
+    ("drafters/dspark", "qwen3"),
+    ("drafters/dspark/model.gguf", "qwen3"),
+    ("drafters/dspark-speculators", "qwen3"),
+    ("drafters/dspark-speculators/model.gguf", "qwen3"),
+    ("drafters/glimmer-assistant", "glimmer"),
+    ("drafters/glimmer-assistant/model.gguf", "glimmer"),
+    ("drafters/mtp", "qwen35"),
+    ("drafters/mtp/model.gguf", "qwen35"),
+];
 
 static FIXTURES: OnceLock<PathBuf> = OnceLock::new();
 

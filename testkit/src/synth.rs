@@ -30,10 +30,64 @@ pub struct Sizes {
     pub vocab: usize,
 }
 
+/// A model that people run.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RealModel {
+    /// Qwen3.8-27B.
+    Qwen,
+    /// Muse Glimmer 30B.
+    Glimmer,
+}
+
+impl RealModel {
+    /// Both of them.
+    pub const ALL: [RealModel; 2] = [RealModel::Qwen, RealModel::Glimmer];
+
+    /// The name that commands take.
+    pub fn name(self) -> &'static str {
+        match self {
+            RealModel::Qwen => "qwen3.8-27b",
+            RealModel::Glimmer => "glimmer-30b",
+        }
+    }
+
+    /// Its published sizes.
+    pub fn sizes(self) -> Sizes {
+        match self {
+            RealModel::Qwen => {
+                Sizes { layers: 64, hidden: 5120, mlp: 17_408, heads: [24, 4, 256], vocab: 248_320 }
+            }
+            RealModel::Glimmer => {
+                Sizes { layers: 52, hidden: 6656, mlp: 19_968, heads: [32, 2, 128], vocab: 202_048 }
+            }
+        }
+    }
+
+    /// A file of its architecture, whose matrices are in `format`, with a finer output head, as
+    /// quantizers leave it.
+    pub fn target(self, sizes: Sizes, format: Format) -> Synthetic {
+        match self {
+            RealModel::Qwen => Synthetic::qwen35(sizes, format),
+            RealModel::Glimmer => Synthetic::glimmer(sizes, format),
+        }
+    }
+
+    /// A DFlash2 drafter for that file, of the published one's shape.
+    pub fn drafter(self, sizes: Sizes, format: Format) -> Synthetic {
+        Synthetic::dflash2(sizes, if self == RealModel::Qwen { 8 } else { 16 }, format)
+    }
+}
+
+impl std::str::FromStr for RealModel {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        let found = Self::ALL.into_iter().find(|model| model.name() == name);
+        found.ok_or_else(|| format!("the models are {}", Self::ALL.map(Self::name).join(" and ")))
+    }
+}
+
 impl Sizes {
-    /// Those of Qwen3.8-27B.
-    pub const QWEN_27B: Sizes =
-        Sizes { layers: 64, hidden: 5120, mlp: 17_408, heads: [24, 4, 256], vocab: 248_320 };
     /// The smallest that every format fits.
     pub const TINY: Sizes =
         Sizes { layers: 4, hidden: 256, mlp: 256, heads: [4, 2, 64], vocab: 512 };
@@ -48,15 +102,67 @@ pub struct Synthetic {
 }
 
 impl Synthetic {
-    /// A Llama whose matrices are in `format`, with a finer output head, as quantizers leave it.
-    pub fn llama(sizes: Sizes, format: Format) -> Synthetic {
-        let mut file = Synthetic::new("llama", sizes, format).with_tables(sizes);
-        (0..sizes.layers).for_each(|layer| file.add_layer(layer, sizes));
+    fn qwen35(sizes: Sizes, format: Format) -> Synthetic {
+        let (hidden, [heads, _, d], key_heads) =
+            (sizes.hidden, sizes.heads, (sizes.hidden / 320).max(2));
+        let (value_heads, channels) = (3 * key_heads, 5 * 128 * key_heads);
+        let mut file = (Synthetic::new("qwen35", sizes, format).with_tables(sizes))
+            .numbers(&[
+                ("ssm.conv_kernel", 4),
+                ("ssm.state_size", 128),
+                ("ssm.group_count", key_heads),
+            ])
+            .numbers(&[("ssm.time_step_rank", value_heads), ("ssm.inner_size", 128 * value_heads)])
+            .numbers(&[("full_attention_interval", 4), ("rope.dimension_count", d / 4)]);
+        let sections =
+            [d / 8 - 2 * (d / 24), d / 24, d / 24, 0].map(|pairs| (pairs as u32).to_le_bytes());
+        file.keys =
+            file.keys.array("qwen35.rope.dimension_sections", 5, 4, sections.as_flattened());
+        for layer in 0..sizes.layers {
+            let name = |name: &str| format!("blk.{layer}.{name}");
+            file.add_mlp(layer, sizes, &["attn_norm", "post_attention_norm"]);
+            if layer % 4 == 3 {
+                file.add_attention(layer, sizes, 2 * heads);
+                continue;
+            }
+            for (matrix, outputs) in [
+                ("attn_qkv", channels),
+                ("attn_gate", 128 * value_heads),
+                ("ssm_beta", value_heads),
+                ("ssm_alpha", value_heads),
+            ] {
+                file.matrix(&(name(matrix) + ".weight"), outputs, hidden);
+            }
+            file.matrix(&name("ssm_out.weight"), hidden, 128 * value_heads);
+            file.vector(&name("ssm_conv1d.weight"), &[channels, 4]);
+            file.vector(&name("ssm_a"), &[value_heads]);
+            file.vector(&name("ssm_dt.bias"), &[value_heads]);
+            file.vector(&name("ssm_norm.weight"), &[128]);
+        }
         file
     }
 
-    /// A DFlash2 drafter for `target`, of the published ones' shape.
-    pub fn dflash2(target: Sizes, block: usize, format: Format) -> Synthetic {
+    fn glimmer(sizes: Sizes, format: Format) -> Synthetic {
+        let mut file = (Synthetic::new("muse-glimmer", sizes, format).with_tables(sizes))
+            .numbers(&[("attention.sliding_window", 2048), ("attention.sliding_window_pattern", 4)])
+            .floats(&[("logit_scale", 0.196), ("final_logit_softcapping", 20.0)]);
+        for layer in 0..sizes.layers {
+            file.add_mlp(
+                layer,
+                sizes,
+                &["attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"],
+            );
+            file.add_attention(layer, sizes, sizes.heads[0]);
+            file.matrix(
+                &format!("blk.{layer}.attn_gate.weight"),
+                sizes.heads[0] * sizes.heads[2],
+                sizes.hidden,
+            );
+        }
+        file
+    }
+
+    fn dflash2(target: Sizes, block: usize, format: Format) -> Synthetic {
         let (layers, hidden, rank) = (target.layers.min(5), target.hidden, 256);
         let heads = if hidden < 4096 { target.heads } else { [32, 8, 128] };
         let sizes = Sizes { layers, heads, ..target };
@@ -80,9 +186,9 @@ impl Synthetic {
         file.matrix("selector_predecessor.weight", target.vocab, rank);
         file.matrix("selector_successor.weight", target.vocab, rank);
         for layer in 0..layers {
-            file.add_layer(layer, sizes);
-            for (side, norm) in [("attn", "q"), ("ffn", "k")] {
-                file.vector(&format!("blk.{layer}.attn_{norm}_norm.weight"), &[heads[2]]);
+            file.add_mlp(layer, sizes, &["attn_norm", "ffn_norm"]);
+            file.add_attention(layer, sizes, heads[0]);
+            for side in ["attn", "ffn"] {
                 file.vector(&format!("blk.{layer}.{side}_conv_base"), &[2, 2, hidden]);
                 file.matrix(&format!("blk.{layer}.{side}_conv_proj.weight"), hidden / 4, hidden);
             }
@@ -145,25 +251,26 @@ impl Synthetic {
         self.tensors.push((name.to_owned(), F32, shape.to_vec()));
     }
 
-    fn add_layer(
-        &mut self,
-        layer: usize,
-        Sizes { hidden, mlp, heads: [heads, kv_heads, d], .. }: Sizes,
-    ) {
-        for norm in ["attn_norm", "ffn_norm"] {
-            self.vector(&format!("blk.{layer}.{norm}.weight"), &[hidden]);
+    /// Adds the layer's `norms` too.
+    fn add_mlp(&mut self, layer: usize, Sizes { hidden, mlp, .. }: Sizes, norms: &[&str]) {
+        norms.iter().for_each(|norm| self.vector(&format!("blk.{layer}.{norm}.weight"), &[hidden]));
+        for (name, outputs, inputs) in
+            [("gate", mlp, hidden), ("up", mlp, hidden), ("down", hidden, mlp)]
+        {
+            self.matrix(&format!("blk.{layer}.ffn_{name}.weight"), outputs, inputs);
         }
-        for (name, outputs, inputs) in [
-            ("attn_q", heads * d, hidden),
-            ("attn_k", kv_heads * d, hidden),
-            ("attn_v", kv_heads * d, hidden),
-            ("attn_output", hidden, heads * d),
-            ("ffn_gate", mlp, hidden),
-            ("ffn_up", mlp, hidden),
-            ("ffn_down", hidden, mlp),
-        ] {
-            self.matrix(&format!("blk.{layer}.{name}.weight"), outputs, inputs);
+    }
+
+    /// `stored_heads` counts any gates among the queries.
+    fn add_attention(&mut self, layer: usize, sizes: Sizes, stored_heads: usize) {
+        let (hidden, [heads, kv_heads, d]) = (sizes.hidden, sizes.heads);
+        for (name, heads) in [("q", stored_heads), ("k", kv_heads), ("v", kv_heads)] {
+            self.matrix(&format!("blk.{layer}.attn_{name}.weight"), heads * d, hidden);
         }
+        self.matrix(&format!("blk.{layer}.attn_output.weight"), hidden, heads * d);
+        ["q", "k"]
+            .iter()
+            .for_each(|name| self.vector(&format!("blk.{layer}.attn_{name}_norm.weight"), &[d]));
     }
 
     /// The bytes of the tensors that a pass reads whole, which is all but the embedding.
@@ -188,17 +295,16 @@ impl Synthetic {
         file.write_all(&self.keys.finish(3))?;
         let mut palettes = HashMap::new();
         for (name, format, shape) in &self.tensors {
-            let palette = palettes.entry((*format, name.contains("norm"))).or_insert_with_key(
-                |&(format, is_norm)| {
-                    let values = random_floats(2, PALETTE).into_iter();
-                    let values = Vec::from_iter(
-                        values.map(|x| if is_norm { 1.0 + 0.1 * x } else { WEIGHT_SIZE * x }),
-                    );
-                    let mut palette = vec![0; format.bytes_for(PALETTE)];
-                    format.encode(&values, &mut palette);
-                    palette
-                },
-            );
+            // Gains lie near 1, and a recurrent state must decay.
+            let centre = i8::from(name.contains("norm")) - i8::from(name.ends_with("ssm_a"));
+            let palette = palettes.entry((*format, centre)).or_insert_with_key(|&(format, _)| {
+                let values = Vec::from_iter(
+                    random_floats(2, PALETTE).iter().map(|x| f32::from(centre) + WEIGHT_SIZE * x),
+                );
+                let mut palette = vec![0; format.bytes_for(PALETTE)];
+                format.encode(&values, &mut palette);
+                palette
+            });
             let (run, mut left) = (format.bytes_for(RUN), bytes_of(*format, shape));
             while left > 0 {
                 let first =

@@ -6,6 +6,7 @@ mod gpu_check;
 mod layers;
 mod peer;
 mod ptx;
+mod synth;
 mod workloads;
 
 use std::path::{Path, PathBuf};
@@ -28,6 +29,8 @@ enum Task {
     GpuCheck(gpu_check::Args),
     /// Measure speed and accuracy. With no subcommand, compares speed with llama.cpp.
     Bench(bench::Args),
+    /// Write a GGUF of a real model's shape, with random weights.
+    Synth(synth::Args),
     /// Show the time in each operation. Takes the flags of `blockdraft bench cost`.
     Profile {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
@@ -43,6 +46,7 @@ fn main() -> Result<()> {
         Task::Ptx(args) => ptx::run(&sh, &args),
         Task::GpuCheck(args) => gpu_check::run(&sh, args),
         Task::Bench(args) => bench::run(&sh, args),
+        Task::Synth(args) => synth::run(&args),
         Task::Profile { flags } => {
             let program = build(&sh)?;
             // The default model has a drafter, whose passes belong in a profile.

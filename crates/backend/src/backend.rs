@@ -4,7 +4,10 @@ use blockdraft_kv::Move;
 use blockdraft_quant::MatrixSource;
 use blockdraft_verify::{Lattice, Sampler, Step, Tree};
 
-use crate::{Convolution, Heads, KvShape, Layout, Mask, Norm, Profile, Result, Selector};
+use crate::{
+    Convolution, DeltaNet, Heads, KvShape, Layout, Mask, Norm, Profile, Result, Rotation, Selector,
+    StateShape,
+};
 
 /// A device, and the operations that models are written in.
 ///
@@ -23,6 +26,8 @@ pub trait Backend: Sized + Send + 'static {
     type Buffer: Default + Send;
     /// The paged keys and values of every layer of a model.
     type Kv: Send;
+    /// The state of every recurrent layer of a model, for each sequence.
+    type State: Send;
     /// A [`Layout`] in the form that operations read.
     type Batch: Default + Send;
 
@@ -77,6 +82,13 @@ pub trait Backend: Sized + Send + 'static {
         x: &Self::Buffer,
         norm: &Norm<Self>,
     ) -> Result<()>;
+    /// Adds the same to `sum`.
+    fn add_normed(
+        &mut self,
+        sum: &mut Self::Buffer,
+        x: &Self::Buffer,
+        norm: &Norm<Self>,
+    ) -> Result<()>;
 
     /// Sets each output to its matrix times `x`.
     fn project(
@@ -104,17 +116,17 @@ pub trait Backend: Sized + Send + 'static {
     fn rope_angles(
         &mut self,
         out: &mut Self::Buffer,
-        frequencies: &Self::Vector,
+        rotation: &Rotation<Self>,
         batch: &Self::Batch,
     ) -> Result<()>;
     /// Normalises each head of `x`, if there is a norm, and then turns channels `j` and `j + n` by
-    /// the `j`th of the row's `n` angles.
+    /// the `j`th of the row's `n` angles, if there are angles.
     fn norm_rope(
         &mut self,
         x: &mut Self::Buffer,
         head_dim: usize,
         norm: Option<&Norm<Self>>,
-        angles: &Self::Buffer,
+        angles: Option<&Self::Buffer>,
     ) -> Result<()>;
     /// Rounds each row's keys and values into its slot.
     fn store_kv(
@@ -141,10 +153,11 @@ pub trait Backend: Sized + Send + 'static {
         self.store_kv(kv, layer, [keys, values], batch)
     }
     /// Grouped-query attention over the cache, in which the rows' own entries must be stored already.
+    /// With gates, each result is multiplied by the sigmoid of its gate.
     fn attend(
         &mut self,
         out: &mut Self::Buffer,
-        queries: &Self::Buffer,
+        queries_gates: (&Self::Buffer, Option<&Self::Buffer>),
         kv: &Self::Kv,
         layer: usize,
         mask: Mask,
@@ -152,6 +165,29 @@ pub trait Backend: Sized + Send + 'static {
     ) -> Result<()>;
     /// Copies slots in every layer, in order.
     fn move_slots(&mut self, kv: &mut Self::Kv, moves: &[Move]) -> Result<()>;
+
+    /// Recurrent state that holds no sequences yet. That of a sequence with nothing committed is zero.
+    fn state(&mut self, shape: StateShape) -> Result<Self::State>;
+    /// Makes `state` ready for the pass that `layout` describes.
+    fn prepare_state(&mut self, state: &mut Self::State, layout: &Layout) -> Result<()>;
+    /// Gated DeltaNet, from each row's channels, gates, betas and decays. Each node continues from
+    /// its parent. The state changes only for a chain that the layout keeps.
+    fn delta_net(
+        &mut self,
+        out: &mut Self::Buffer,
+        inputs: [&Self::Buffer; 4],
+        weights: &DeltaNet<Self>,
+        state: &mut Self::State,
+        layer: usize,
+        batch: &Self::Batch,
+    ) -> Result<()>;
+    /// Moves every layer's state along a path of the sequence's last tree, which was not kept.
+    fn commit_state(
+        &mut self,
+        state: &mut Self::State,
+        sequence: usize,
+        path: &[usize],
+    ) -> Result<()>;
 
     /// Convolves each sequence's rows, which form a chain. Rows before the first count as zero.
     fn convolve(
@@ -168,6 +204,8 @@ pub trait Backend: Sized + Send + 'static {
         scale: f32,
         cap: Option<f32>,
     ) -> Result<()>;
+    /// The [`top_k`](blockdraft_verify::top_k) of each row.
+    fn candidates(&mut self, logits: &Self::Buffer, k: usize) -> Result<Vec<Vec<(u32, f32)>>>;
     /// One lattice for each anchor, from an equal share of the rows of `logits` and `projected`. A
     /// row's candidates are its largest logits, and candidate `b` scores
     /// `logit[b] + Σ predecessors[a] * projected * successors[b]` after token `a`.

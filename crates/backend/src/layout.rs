@@ -16,6 +16,10 @@ pub struct Layout {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Segment {
+    /// The sequence's number.
+    pub sequence: usize,
+    /// Whether the tree is a chain that will be committed whole.
+    pub is_kept: bool,
     /// The row of the tree's root. Node `i` is `i` rows later.
     pub first_row: usize,
     /// The tokens.
@@ -55,19 +59,32 @@ impl Layout {
     }
 
     /// Adds the rows of `tree`, for which `table` has reserved room, and returns the root's row.
-    pub fn push(&mut self, tree: Tree, table: &BlockTable) -> usize {
+    pub fn push(&mut self, sequence: usize, tree: Tree, table: &BlockTable) -> usize {
         assert!(
             table.len() + tree.width() <= table.pages().len() * PAGE_LEN,
             "no room is reserved for the tree"
         );
         let first_row = self.rows();
         self.segments.push(Segment {
+            sequence,
+            is_kept: false,
             first_row,
             tree,
             committed: table.len(),
             pages: table.pages().to_vec(),
         });
         first_row
+    }
+
+    /// Says that the tree which was added last is a chain that will be committed whole.
+    pub fn keep_last(&mut self) {
+        let last = self.segments.last_mut().expect("a tree has been added");
+        assert_eq!(
+            last.tree.depth(last.tree.width() - 1) + 1,
+            last.tree.width(),
+            "only a chain can be kept"
+        );
+        last.is_kept = true;
     }
 
     /// Adds to the rows that [`pick_rows`](crate::Backend::pick_rows) copies.

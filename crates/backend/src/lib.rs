@@ -14,6 +14,7 @@ pub mod host;
 mod layout;
 mod paged;
 mod profile;
+mod recurrent;
 mod reference;
 mod shapes;
 
@@ -22,5 +23,6 @@ pub use error::{BackendError, Result};
 pub use layout::{Layout, Segment};
 pub use paged::Paged;
 pub use profile::Profile;
+pub use recurrent::{DeltaNet, StateShape, paths_to_leaves};
 pub use reference::Reference;
-pub use shapes::{Convolution, Heads, KvFormat, KvShape, Mask, Norm, Selector};
+pub use shapes::{Convolution, Heads, KvFormat, KvShape, Mask, Norm, Rotation, Selector};

@@ -1,12 +1,16 @@
 //! The definition of each operation, in the plainest code.
 
 use blockdraft_kv::{Move, PAGE_LEN};
+use blockdraft_parallel::{Isa, ThreadPool};
 use blockdraft_quant::{Encoded, Format, MatrixSource};
 use blockdraft_verify::{Lattice, Sampler, Step, Tree};
 use half::f16;
 
 use crate::host::{self, Buffer, dot};
-use crate::{Backend, Convolution, KvFormat, KvShape, Layout, Mask, Norm, Result, Selector};
+use crate::{
+    Backend, Convolution, DeltaNet, KvFormat, KvShape, Layout, Mask, Norm, Result, Rotation,
+    Selector, StateShape,
+};
 
 /// A slow scalar backend. It decodes quantized weights, and never rounds the inputs to them.
 #[derive(Clone, Copy, Debug, Default)]
@@ -34,6 +38,10 @@ fn multiply(matrix: &Encoded, x: &Buffer) -> Vec<f32> {
     y
 }
 
+fn one_thread() -> Result<ThreadPool> {
+    ThreadPool::new(1).map_err(|cause| crate::BackendError::Threads { threads: 1, cause })
+}
+
 fn round_head(head: &[f32], format: KvFormat) -> Vec<f32> {
     match format {
         KvFormat::F32 => head.to_vec(),
@@ -54,6 +62,7 @@ impl Backend for Reference {
     type Vector = Vec<f32>;
     type Buffer = Buffer;
     type Kv = Kv;
+    type State = host::State;
     type Batch = Layout;
 
     fn matrix(&mut self, source: &dyn MatrixSource) -> Result<Encoded> {
@@ -149,10 +158,10 @@ impl Backend for Reference {
     fn rope_angles(
         &mut self,
         out: &mut Buffer,
-        frequencies: &Vec<f32>,
+        rotation: &Rotation<Self>,
         batch: &Layout,
     ) -> Result<()> {
-        host::rope_angles(out, frequencies, batch);
+        host::rope_angles(out, &rotation.frequencies, rotation.gain, batch);
         Ok(())
     }
 
@@ -161,14 +170,14 @@ impl Backend for Reference {
         x: &mut Buffer,
         head_dim: usize,
         norm: Option<&Norm<Self>>,
-        angles: &Buffer,
+        angles: Option<&Buffer>,
     ) -> Result<()> {
         let heads = x.columns() / head_dim;
         for (index, head) in x.values_mut().chunks_mut(head_dim).enumerate() {
             if let Some(norm) = norm {
                 normalise(head, norm);
             }
-            host::rotate(head, angles.row(index / heads));
+            host::rotate(head, angles.map_or(&[], |angles| angles.row(index / heads)));
         }
         Ok(())
     }
@@ -192,7 +201,7 @@ impl Backend for Reference {
     fn attend(
         &mut self,
         out: &mut Buffer,
-        queries: &Buffer,
+        (queries, gates): (&Buffer, Option<&Buffer>),
         kv: &Kv,
         layer: usize,
         mask: Mask,
@@ -234,12 +243,61 @@ impl Backend for Reference {
                 }
             }
         }
+        host::gate(out, gates);
         Ok(())
     }
 
     fn move_slots(&mut self, kv: &mut Kv, moves: &[Move]) -> Result<()> {
         moves.iter().for_each(|copy| kv.slots[copy.to] = kv.slots[copy.from].clone());
         Ok(())
+    }
+
+    fn state(&mut self, shape: StateShape) -> Result<Self::State> {
+        Ok(host::State::new(shape))
+    }
+
+    fn prepare_state(&mut self, state: &mut Self::State, layout: &Layout) -> Result<()> {
+        state.prepare(layout);
+        Ok(())
+    }
+
+    fn delta_net(
+        &mut self,
+        out: &mut Self::Buffer,
+        inputs: [&Self::Buffer; 4],
+        weights: &DeltaNet<Self>,
+        state: &mut Self::State,
+        layer: usize,
+        batch: &Self::Batch,
+    ) -> Result<()> {
+        state.delta_net((Isa::best(), &one_thread()?), out, inputs, (weights, layer), batch);
+        Ok(())
+    }
+
+    fn commit_state(
+        &mut self,
+        state: &mut Self::State,
+        sequence: usize,
+        path: &[usize],
+    ) -> Result<()> {
+        state.commit((Isa::best(), &one_thread()?), sequence, path);
+        Ok(())
+    }
+
+    fn add_normed(
+        &mut self,
+        sum: &mut Self::Buffer,
+        x: &Self::Buffer,
+        norm: &Norm<Self>,
+    ) -> Result<()> {
+        let mut normed = Buffer::default();
+        self.rms_norm(&mut normed, x, norm)?;
+        sum.values_mut().iter_mut().zip(normed.values()).for_each(|(sum, y)| *sum += y);
+        Ok(())
+    }
+
+    fn candidates(&mut self, logits: &Self::Buffer, k: usize) -> Result<Vec<Vec<(u32, f32)>>> {
+        Ok(host::candidates(logits, k))
     }
 
     fn convolve(

@@ -126,6 +126,25 @@ impl<B: Backend> Norm<B> {
     }
 }
 
+/// RoPE's frequencies.
+#[non_exhaustive]
+pub struct Rotation<B: Backend> {
+    /// Radians per position, and then what rounding each to a float left out. Single precision alone
+    /// would be a hundredth of a radian off by position 262,143.
+    pub frequencies: B::Vector,
+    /// Multiplies every cosine and sine.
+    pub gain: f32,
+}
+
+impl<B: Backend> Rotation<B> {
+    /// Loads a frequency for each pair of channels.
+    pub fn new(backend: &mut B, frequencies: &[f64], gain: f32) -> crate::Result<Self> {
+        let (high, low) = (|&x: &f64| x as f32, |&x: &f64| (x - f64::from(x as f32)) as f32);
+        let parts = Vec::from_iter(frequencies.iter().map(high).chain(frequencies.iter().map(low)));
+        Ok(Rotation { frequencies: backend.vector(&parts)?, gain })
+    }
+}
+
 /// Rows of heads that RoPE turns in place, and the norm that each head gets first.
 type Turned<'a, B> = (&'a mut <B as Backend>::Buffer, Option<&'a Norm<B>>);
 
@@ -138,8 +157,8 @@ pub struct Heads<'a, B: Backend> {
     pub keys: Turned<'a, B>,
     /// The values, which are stored as they are.
     pub values: &'a B::Buffer,
-    /// From [`rope_angles`](Backend::rope_angles).
-    pub angles: &'a B::Buffer,
+    /// From [`rope_angles`](Backend::rope_angles), if the layer has RoPE.
+    pub angles: Option<&'a B::Buffer>,
     /// Channels in a head.
     pub head_dim: usize,
 }
@@ -150,7 +169,7 @@ impl<'a, B: Backend> Heads<'a, B> {
         queries: Option<Turned<'a, B>>,
         keys: Turned<'a, B>,
         values: &'a B::Buffer,
-        angles: &'a B::Buffer,
+        angles: Option<&'a B::Buffer>,
         head_dim: usize,
     ) -> Self {
         Heads { queries, keys, values, angles, head_dim }

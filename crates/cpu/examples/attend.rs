@@ -18,7 +18,7 @@ fn main() -> Result<()> {
     cpu.write(&mut zeros, &[0.0; 3 * 16], 16)?;
     cpu.write(&mut values, [[0.0; 16], [2.0; 16], [8.0; 16]].as_flattened(), 16)?;
     cpu.store_kv(&mut cache.storage, 0, [&zeros, &values], &batch)?;
-    cpu.attend(&mut out, &zeros, &cache.storage, 0, Mask::TREE, &batch)?;
+    cpu.attend(&mut out, (&zeros, None), &cache.storage, 0, Mask::TREE, &batch)?;
 
     let means: Vec<f32> = cpu.read(&out)?.into_iter().step_by(16).collect();
     assert_eq!(means, [0.0, 1.0, 4.0]);

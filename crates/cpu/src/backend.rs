@@ -4,7 +4,8 @@ use std::time::Instant;
 
 use blockdraft_backend::host::{self, Buffer};
 use blockdraft_backend::{
-    Backend, BackendError, Convolution, KvShape, Layout, Mask, Norm, Profile, Result, Selector,
+    Backend, BackendError, Convolution, DeltaNet, KvShape, Layout, Mask, Norm, Profile, Result,
+    Rotation, Selector, StateShape,
 };
 use blockdraft_kv::Move;
 use blockdraft_parallel::{Isa, ThreadPool, vectorize};
@@ -73,6 +74,7 @@ impl Backend for Cpu {
     type Vector = Vec<f32>;
     type Buffer = Buffer;
     type Kv = Kv;
+    type State = host::State;
     type Batch = Layout;
 
     fn matrix(&mut self, source: &dyn MatrixSource) -> Result<Packed> {
@@ -177,10 +179,12 @@ impl Backend for Cpu {
     fn rope_angles(
         &mut self,
         out: &mut Buffer,
-        frequencies: &Vec<f32>,
+        rotation: &Rotation<Self>,
         batch: &Layout,
     ) -> Result<()> {
-        self.timed("rope_angles", |_| host::rope_angles(out, frequencies, batch))
+        self.timed("rope_angles", |_| {
+            host::rope_angles(out, &rotation.frequencies, rotation.gain, batch)
+        })
     }
 
     fn norm_rope(
@@ -188,12 +192,18 @@ impl Backend for Cpu {
         x: &mut Buffer,
         head_dim: usize,
         norm: Option<&Norm<Self>>,
-        angles: &Buffer,
+        angles: Option<&Buffer>,
     ) -> Result<()> {
         let isa = self.isa;
         self.timed("norm_rope", |cpu| {
             cpu.for_each_row(x, |row, x| {
-                vectorize!(isa, |s| rows::norm_rope(s, x, head_dim, norm, angles.row(row)))
+                vectorize!(isa, |s| rows::norm_rope(
+                    s,
+                    x,
+                    head_dim,
+                    norm,
+                    angles.map_or(&[], |angles| angles.row(row))
+                ))
             });
         })
     }
@@ -223,18 +233,72 @@ impl Backend for Cpu {
     fn attend(
         &mut self,
         out: &mut Buffer,
-        queries: &Buffer,
+        (queries, gates): (&Buffer, Option<&Buffer>),
         kv: &Kv,
         layer: usize,
         mask: Mask,
         batch: &Layout,
     ) -> Result<()> {
         let attention = Attention { queries, kv, layer, mask };
-        self.timed("attend", |cpu| attention.run(cpu.isa, &cpu.pool, batch, &mut cpu.partials, out))
+        self.timed("attend", |cpu| {
+            attention.run(cpu.isa, &cpu.pool, batch, &mut cpu.partials, out);
+            host::gate(out, gates);
+        })
     }
 
     fn move_slots(&mut self, kv: &mut Kv, moves: &[Move]) -> Result<()> {
         self.timed("move_slots", |_| moves.iter().for_each(|&copy| kv.copy_slot(copy)))
+    }
+
+    fn state(&mut self, shape: StateShape) -> Result<Self::State> {
+        Ok(host::State::new(shape))
+    }
+
+    fn prepare_state(&mut self, state: &mut Self::State, layout: &Layout) -> Result<()> {
+        self.timed("prepare", |_| state.prepare(layout))
+    }
+
+    fn delta_net(
+        &mut self,
+        out: &mut Self::Buffer,
+        inputs: [&Self::Buffer; 4],
+        weights: &DeltaNet<Self>,
+        state: &mut Self::State,
+        layer: usize,
+        batch: &Self::Batch,
+    ) -> Result<()> {
+        self.timed("delta_net", |cpu| {
+            state.delta_net((cpu.isa, &cpu.pool), out, inputs, (weights, layer), batch)
+        })
+    }
+
+    fn commit_state(
+        &mut self,
+        state: &mut Self::State,
+        sequence: usize,
+        path: &[usize],
+    ) -> Result<()> {
+        self.timed("commit_state", |cpu| state.commit((cpu.isa, &cpu.pool), sequence, path))
+    }
+
+    fn add_normed(
+        &mut self,
+        sum: &mut Self::Buffer,
+        x: &Self::Buffer,
+        norm: &Norm<Self>,
+    ) -> Result<()> {
+        let isa = self.isa;
+        self.timed("rms_norm", |cpu| {
+            cpu.for_each_row(sum, |row, sum| {
+                let mut normed = x.row(row).to_vec();
+                vectorize!(isa, |s| rows::normalise(s, &mut normed, norm));
+                sum.iter_mut().zip(normed).for_each(|(sum, y)| *sum += y);
+            });
+        })
+    }
+
+    fn candidates(&mut self, logits: &Self::Buffer, k: usize) -> Result<Vec<Vec<(u32, f32)>>> {
+        self.timed("candidates", |_| host::candidates(logits, k))
     }
 
     fn convolve(

@@ -40,7 +40,7 @@ impl Cuda {
     pub(crate) fn launch_attention(
         &mut self,
         out: &mut Buffer,
-        queries: &Buffer,
+        (queries, gates): (&Buffer, Option<&Buffer>),
         (kv, layer): (&Kv, usize),
         mask: Mask,
         batch: &Batch,
@@ -48,6 +48,10 @@ impl Cuda {
         let (shape, segments, device) = (kv.shape, &batch.segments, &self.queue.device);
         let (heads, is_f32) = (queries.columns / shape.head_dim, shape.format == KvFormat::F32);
         assert!(queries.rows == batch.rows, "a query for each row");
+        assert!(
+            gates.is_none_or(|gates| gates.shape() == queries.shape()),
+            "a gate for each value"
+        );
         assert!(
             queries.columns.is_multiple_of(shape.heads * shape.head_dim),
             "whole groups of heads"
@@ -84,6 +88,7 @@ impl Cuda {
             tables: batch.tables,
             kv: kv.layer(layer),
             queries: queries.address(),
+            gates: gates.map_or(0, Buffer::address),
             sums: self.scratch.sums.reserve(device, 4 * partials * padded_dim)?,
             totals: self.scratch.totals.reserve(device, 8 * partials)?,
             out,
@@ -110,8 +115,7 @@ impl Cuda {
                 self.queue.launch(kernel, tails, AttendArgs { tails: 1, ..args })?;
             }
         }
-        let step = ROUNDED_STEP as usize;
-        let grid = Grid::new([batch.rows, queries.columns.div_ceil(step)], step / 4);
+        let grid = Grid::over_steps(batch.rows, queries.columns);
         self.queue.launch(Kernel::new("attention_merge", "merge_splits"), grid, args)
     }
 }

@@ -1,7 +1,8 @@
 //! The backend's operations, each of which checks its shapes and queues launches.
 
 use blockdraft_backend::{
-    Backend, Convolution, Heads, KvShape, Layout, Mask, Norm, Profile, Result, Selector,
+    Backend, Convolution, DeltaNet, Heads, KvShape, Layout, Mask, Norm, Profile, Result, Rotation,
+    Selector, StateShape,
 };
 use blockdraft_kv::Move;
 use blockdraft_parallel::ThreadPool;
@@ -20,6 +21,7 @@ use crate::kernels::Kernel;
 use crate::matmul::Matrix;
 use crate::memory::Memory;
 use crate::queue::{Grid, Queue};
+use crate::state::State;
 
 /// One NVIDIA card. What it loads and computes must be used with this value only.
 pub struct Cuda {
@@ -80,6 +82,7 @@ impl Backend for Cuda {
     type Vector = Vector;
     type Buffer = Buffer;
     type Kv = Kv;
+    type State = State;
     type Batch = Batch;
 
     const PREFILL_ROWS: usize = 512;
@@ -155,7 +158,8 @@ impl Backend for Cuda {
     }
 
     fn rms_norm(&mut self, out: &mut Buffer, x: &Buffer, norm: &Norm<Self>) -> Result<()> {
-        self.launch_norm(out, x, norm)
+        let out = out.reshape_rounded(&self.queue.device, x.rows, x.columns)?;
+        self.launch_norm(out, x, norm, false)
     }
 
     fn project(&mut self, x: &Buffer, outputs: &mut [(&Matrix, &mut Buffer)]) -> Result<()> {
@@ -200,17 +204,22 @@ impl Backend for Cuda {
         Ok(())
     }
 
-    fn rope_angles(&mut self, out: &mut Buffer, frequencies: &Vector, batch: &Batch) -> Result<()> {
-        let pairs = frequencies.len;
+    fn rope_angles(
+        &mut self,
+        out: &mut Buffer,
+        rotation: &Rotation<Self>,
+        batch: &Batch,
+    ) -> Result<()> {
+        let pairs = rotation.frequencies.len / 2;
         if 2 * pairs > MOST_HEAD_DIM {
             return Err(unsupported(format!("RoPE over {} channels", 2 * pairs)));
         }
         let args = AnglesArgs {
             out: out.reshape(&self.queue.device, batch.rows, 2 * pairs)?.values,
-            frequencies: frequencies.address(pairs),
+            frequencies: rotation.frequencies.address(2 * pairs),
             rows: batch.tables.rows,
             pairs: pairs as i32,
-            unused: 0,
+            gain: rotation.gain,
         };
         self.queue.launch(
             Kernel::new("kv", "rope_angles"),
@@ -224,10 +233,10 @@ impl Backend for Cuda {
         x: &mut Buffer,
         head_dim: usize,
         norm: Option<&Norm<Self>>,
-        angles: &Buffer,
+        angles: Option<&Buffer>,
     ) -> Result<()> {
         x.modify();
-        self.launch_heads([Some((x, norm)), None, None], head_dim, Some(angles), None)
+        self.launch_heads([Some((x, norm)), None, None], head_dim, angles, None)
     }
 
     fn store_kv(
@@ -258,7 +267,7 @@ impl Backend for Cuda {
         self.launch_heads(
             [queries, keys, Some((values, None))],
             head_dim,
-            Some(angles),
+            angles,
             Some((kv, layer, batch)),
         )
     }
@@ -266,7 +275,7 @@ impl Backend for Cuda {
     fn attend(
         &mut self,
         out: &mut Buffer,
-        queries: &Buffer,
+        queries: (&Buffer, Option<&Buffer>),
         kv: &Kv,
         layer: usize,
         mask: Mask,
@@ -277,6 +286,49 @@ impl Backend for Cuda {
 
     fn move_slots(&mut self, kv: &mut Kv, moves: &[Move]) -> Result<()> {
         self.launch_moves(kv, moves)
+    }
+
+    fn state(&mut self, shape: StateShape) -> Result<Self::State> {
+        State::new(shape)
+    }
+
+    fn prepare_state(&mut self, state: &mut Self::State, layout: &Layout) -> Result<()> {
+        state.prepare(&mut self.queue, layout)
+    }
+
+    fn delta_net(
+        &mut self,
+        out: &mut Self::Buffer,
+        inputs: [&Self::Buffer; 4],
+        weights: &DeltaNet<Self>,
+        state: &mut Self::State,
+        layer: usize,
+        batch: &Self::Batch,
+    ) -> Result<()> {
+        self.launch_delta_net(out, inputs, weights, (state, layer), batch)
+    }
+
+    fn commit_state(
+        &mut self,
+        state: &mut Self::State,
+        sequence: usize,
+        path: &[usize],
+    ) -> Result<()> {
+        self.launch_state_commit(state, sequence, path)
+    }
+
+    fn add_normed(
+        &mut self,
+        sum: &mut Self::Buffer,
+        x: &Self::Buffer,
+        norm: &Norm<Self>,
+    ) -> Result<()> {
+        assert_eq!(sum.shape(), x.shape(), "the sum's shape");
+        self.launch_norm(sum.modify(), x, norm, true)
+    }
+
+    fn candidates(&mut self, logits: &Self::Buffer, k: usize) -> Result<Vec<Vec<(u32, f32)>>> {
+        self.find_candidates(logits, k)
     }
 
     fn convolve(

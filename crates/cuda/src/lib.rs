@@ -26,6 +26,7 @@ mod probe;
 mod queue;
 mod rows;
 mod select;
+mod state;
 
 /// The structs and constants of cuda/args.h.
 #[allow(unreachable_pub, dead_code, reason = "bindgen makes everything public")]

@@ -6,7 +6,7 @@ use blockdraft_backend::{Profile, Result};
 use bytemuck::{Pod, Zeroable};
 
 use crate::CudaError;
-use crate::args::{CopyArgs, ROW_THREADS};
+use crate::args::{CopyArgs, ROUNDED_STEP, ROW_THREADS};
 use crate::device::Device;
 use crate::graphs::{Graphs, Launch};
 use crate::kernels::{Kernel, Kernels};
@@ -29,6 +29,11 @@ impl Grid {
 
     pub(crate) fn new([x, y]: [usize; 2], threads: usize) -> Grid {
         Grid { blocks: [x, y, 1], threads: [threads, 1, 1], shared_bytes: Self::REDUCTION_BYTES }
+    }
+
+    /// A block for each step of a matmul's inputs, and a thread for each four columns.
+    pub(crate) fn over_steps(rows: usize, columns: usize) -> Grid {
+        Grid::new([rows, columns.div_ceil(ROUNDED_STEP as usize)], ROUNDED_STEP as usize / 4)
     }
 
     /// For the kernels of cuda/rows.cu.

@@ -22,16 +22,17 @@ impl Cuda {
 
     pub(crate) fn launch_norm(
         &mut self,
-        out: &mut Buffer,
+        out: Rows,
         x: &Buffer,
         norm: &Norm<Self>,
+        adds: bool,
     ) -> Result<()> {
         let args = NormArgs {
-            out: out.reshape_rounded(&self.queue.device, x.rows, x.columns)?,
+            out,
             x: x.address(),
             gain: norm.gain.address(x.columns),
             epsilon: norm.epsilon,
-            unused: 0,
+            adds: adds.into(),
         };
         self.launch_rows("rms_norm", x.shape(), args)
     }

@@ -26,6 +26,34 @@ impl Cuda {
         Ok((logits, Grid::new([rows, 1], chunks.next_multiple_of(32))))
     }
 
+    fn launch_top(&mut self, logits: &Buffer, k: usize, tokens: u64, scores: u64) -> Result<()> {
+        let (logits, grid) = self.summarize(logits.address(), logits.shape())?;
+        let grid = Grid { shared_bytes: Grid::REDUCTION_BYTES + 8 * (k + 1), ..grid };
+        self.queue.launch(
+            Kernel::new("lattice", "top_candidates"),
+            grid,
+            TopArgs { logits, tokens, scores, k: k as i32, unused: 0 },
+        )
+    }
+
+    pub(crate) fn find_candidates(
+        &mut self,
+        logits: &Buffer,
+        k: usize,
+    ) -> Result<Vec<Vec<(u32, f32)>>> {
+        assert!(k > 0, "at least one candidate");
+        let len = logits.rows * k;
+        let tokens = self.queue.results_address(2 * len)?;
+        self.launch_top(logits, k, tokens, tokens + 4 * len as u64)?;
+        let (tokens, scores) = self.queue.results(2 * len)?.split_at(len);
+        let row = |(tokens, scores): (&[u32], &[u32])| {
+            let pairs =
+                tokens.iter().zip(scores).map(|(&token, &bits)| (token, f32::from_bits(bits)));
+            pairs.filter(|&(_, logit)| logit > f32::NEG_INFINITY).collect()
+        };
+        Ok(tokens.chunks(k).zip(scores.chunks(k)).map(row).collect())
+    }
+
     pub(crate) fn find_lattices(
         &mut self,
         logits: &Buffer,
@@ -53,10 +81,7 @@ impl Cuda {
         let ids = [&vec![0; rows * k], anchors].concat();
         let [tokens] = self.queue.upload(&mut self.scratch.tables, [cast_slice(&ids)])?;
         let scores = self.scratch.totals.reserve(&self.queue.device, 4 * rows * k)?;
-        let (summarized, grid) = self.summarize(logits.address(), logits.shape())?;
-        let grid = Grid { shared_bytes: Grid::REDUCTION_BYTES + 8 * (k + 1), ..grid };
-        let args = TopArgs { logits: summarized, tokens, scores, k: k as i32, unused: 0 };
-        self.queue.launch(Kernel::new("lattice", "top_candidates"), grid, args)?;
+        self.launch_top(logits, k, tokens, scores)?;
 
         let mut decoded = std::mem::take(&mut self.scratch.pair);
         self.decode_rows(&mut decoded[0], tables[0], (tokens, 1, ids.len()), 1.0)?;

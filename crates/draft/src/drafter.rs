@@ -3,10 +3,12 @@
 use blockdraft_backend::Backend;
 use blockdraft_formats::Checkpoint;
 use blockdraft_models::{LoadOptions, ModelConfig, Target};
-use blockdraft_verify::Lattice;
+use blockdraft_verify::{Lattice, Sampler};
 
 use crate::error::Result;
-use crate::{DFlash2, vocabulary};
+use crate::model::ModelDrafter;
+use crate::mtp::{self, Mtp};
+use crate::{BlockDrafter, block, vocabulary};
 
 /// Tokens that the target has just committed to a sequence.
 #[derive(Clone, Copy, Debug)]
@@ -31,17 +33,24 @@ impl<'a> Accepted<'a> {
 /// The token that the target has chosen for a sequence, and has not run yet.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-pub struct Anchor {
+pub struct Anchor<'a> {
     /// The sequence's number.
     pub sequence: usize,
     /// The token.
     pub token: u32,
+    /// The target's sampler, for a drafter that must choose each token before it can draft the next.
+    pub sampler: Option<&'a Sampler>,
 }
 
-impl Anchor {
-    /// An anchor from its fields.
+impl<'a> Anchor<'a> {
+    /// An anchor whose drafts are chosen greedily.
     pub fn new(sequence: usize, token: u32) -> Self {
-        Anchor { sequence, token }
+        Anchor { sequence, token, sampler: None }
+    }
+
+    /// The same, with drafts chosen by the noise that `sampler` will use.
+    pub fn with_sampler(self, sampler: &'a Sampler) -> Self {
+        Anchor { sampler: Some(sampler), ..self }
     }
 }
 
@@ -59,26 +68,58 @@ pub trait Drafter<B: Backend>: Send {
         target: &Target<'_, B>,
         accepted: &[Accepted<'_>],
     ) -> Result<()>;
-    /// Keeps at most the first `len` positions of a sequence.
-    fn truncate(&mut self, sequence: usize, len: usize);
+    /// Keeps at most the first `len` positions of a sequence, and returns how many it kept.
+    fn truncate(&mut self, sequence: usize, len: usize) -> usize;
     /// A lattice of at most `depth` positions after each anchor.
     fn draft(
         &mut self,
         b: &mut B,
         target: &Target<'_, B>,
-        anchors: &[Anchor],
+        anchors: &[Anchor<'_>],
         depth: usize,
     ) -> Result<Vec<Lattice>>;
 }
 
-/// Loads the drafter in `checkpoint`, and refuses one that was not made for `target`.
+/// Loads the drafter in `checkpoint`, of whatever kind, and refuses one that does not fit `target`. A
+/// whole model drafts as a model, even if it has an MTP head.
 pub fn load<B: Backend>(
     b: &mut B,
     checkpoint: &Checkpoint,
     target: &Checkpoint,
     options: LoadOptions,
 ) -> Result<Box<dyn Drafter<B>>> {
-    let drafter = DFlash2::load(b, checkpoint, &ModelConfig::read(target)?, options)?;
+    let config = ModelConfig::read(target)?;
+    let has_layers = checkpoint.tensors().any(|tensor| {
+        tensor.name().starts_with("blk.0.") || tensor.name().contains("model.layers.0.")
+    });
+    let drafter: Box<dyn Drafter<B>> = if ModelConfig::is_block_drafter(checkpoint) {
+        Box::new(BlockDrafter::load(b, checkpoint, &config, options)?)
+    } else if has_mtp(checkpoint) && !has_layers {
+        Box::new(Mtp::load(b, checkpoint, &config, options)?)
+    } else {
+        Box::new(ModelDrafter::load(b, checkpoint, &config, options)?)
+    };
     vocabulary::check(checkpoint, target)?;
-    Ok(Box::new(drafter))
+    Ok(drafter)
+}
+
+/// Loads the MTP head that is built into `target`.
+pub fn load_mtp<B: Backend>(
+    b: &mut B,
+    target: &Checkpoint,
+    options: LoadOptions,
+) -> Result<Box<dyn Drafter<B>>> {
+    Ok(Box::new(Mtp::load(b, target, &ModelConfig::read(target)?, options)?))
+}
+
+/// Whether a checkpoint holds an MTP head.
+pub fn has_mtp(checkpoint: &Checkpoint) -> bool {
+    mtp::find(checkpoint).is_some()
+}
+
+/// Whether `checkpoint` is a block drafter whose settings fit `target`. It reads no weights.
+pub fn fits(checkpoint: &Checkpoint, target: &Checkpoint) -> bool {
+    ModelConfig::is_block_drafter(checkpoint)
+        && ModelConfig::read(target).is_ok_and(|config| block::fits(checkpoint, &config))
+        && vocabulary::check(checkpoint, target).is_ok()
 }

@@ -4,11 +4,15 @@
 #![doc = include_str!("../examples/guess.rs")]
 //! ```
 
-mod dflash2;
+mod block;
 mod drafter;
 mod error;
+mod model;
+mod mtp;
+mod stepwise;
 mod vocabulary;
 
-pub use dflash2::DFlash2;
-pub use drafter::{Accepted, Anchor, Drafter, load};
+#[doc(hidden)]
+pub use block::BlockDrafter;
+pub use drafter::{Accepted, Anchor, Drafter, fits, has_mtp, load, load_mtp};
 pub use error::DraftError;

@@ -55,6 +55,8 @@ pub struct Move {
 #[derive(Debug, Default)]
 pub struct BlockTable {
     pages: Vec<u32>,
+    /// How many of the first pages have been given back. Their numbers stay, to keep the places.
+    released: usize,
     len: usize,
 }
 
@@ -105,9 +107,26 @@ impl BlockTable {
         moves
     }
 
-    /// Keeps at most the first `len` positions, and frees the pages past them.
+    /// Frees the pages that lie wholly before `position`, which a sliding window has left behind.
+    pub fn release_before(&mut self, pool: &mut PagePool, position: usize) {
+        let end = self.released.max(position.min(self.len) / PAGE_LEN);
+        pool.free.extend(&self.pages[self.released..end]);
+        self.released = end;
+    }
+
+    /// The first position that is still held.
+    pub fn first_held(&self) -> usize {
+        self.released * PAGE_LEN
+    }
+
+    /// Keeps at most the first `len` positions, and frees the pages past them. Panics if that would
+    /// end the sequence among released positions.
     pub fn truncate(&mut self, pool: &mut PagePool, len: usize) {
         self.len = self.len.min(len);
-        pool.free.extend(self.pages.drain(self.len.div_ceil(PAGE_LEN)..).rev());
+        assert!(self.len == 0 || self.len >= self.first_held(), "position {len} was released");
+        let kept = self.len.div_ceil(PAGE_LEN);
+        pool.free.extend(self.pages.drain(kept.max(self.released)..).rev());
+        self.pages.truncate(kept);
+        self.released = self.released.min(kept);
     }
 }

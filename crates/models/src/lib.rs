@@ -5,9 +5,10 @@
 #![doc = include_str!("../examples/greedy.rs")]
 //! ```
 
+mod architectures;
 mod config;
 mod error;
-mod llama;
+mod memory;
 mod model;
 #[doc(hidden)]
 pub mod parts;

@@ -1,12 +1,14 @@
 //! A loaded target: its weights, its cache and its one forward pass.
 
-use blockdraft_backend::{Backend, Layout, Norm};
+use blockdraft_backend::{Backend, Norm, Rotation};
 use blockdraft_formats::Checkpoint;
 use blockdraft_verify::Tree;
 
+use crate::architectures::{Architecture, glimmer, llama, qwen35};
 use crate::error::Result;
-use crate::parts::{Names, Pass, Scratch, Weights};
-use crate::{LoadOptions, ModelConfig, ModelError, llama};
+use crate::memory::Memory;
+use crate::parts::{Layer, Names, Scratch, Weights};
+use crate::{LoadOptions, ModelConfig, ModelError};
 
 /// Which of a tree's nodes need logits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,15 +25,22 @@ pub enum Logits {
 /// One sequence's part in a pass.
 #[derive(Clone, Copy, Debug)]
 pub struct Input<'a> {
-    sequence: usize,
-    tree: &'a Tree,
-    logits: Logits,
+    pub(crate) sequence: usize,
+    pub(crate) tree: &'a Tree,
+    pub(crate) logits: Logits,
+    pub(crate) is_kept: bool,
 }
 
 impl<'a> Input<'a> {
     /// Runs `tree` after what is committed of a sequence. The caller numbers sequences from 0.
     pub fn new(sequence: usize, tree: &'a Tree, logits: Logits) -> Self {
-        Input { sequence, tree, logits }
+        Input { sequence, tree, logits, is_kept: false }
+    }
+
+    /// Promises that the tree is a chain which will be committed whole, as a prompt is. Recurrent
+    /// layers then need no notes of it.
+    pub fn kept(self) -> Self {
+        Input { is_kept: true, ..self }
     }
 }
 
@@ -58,10 +67,11 @@ pub struct Model<B: Backend> {
     config: ModelConfig,
     weight_bytes: Vec<(&'static str, usize)>,
     embedding: B::Matrix,
-    layers: Vec<llama::Layer<B>>,
+    embedding_norm: Option<Norm<B>>,
+    layers: Vec<Layer<B>>,
     final_norm: Norm<B>,
     head: Option<B::Matrix>,
-    pass: Pass<B>,
+    memory: Memory<B>,
     scratch: Scratch<B::Buffer>,
     buffers: Buffers<B::Buffer>,
 }
@@ -79,37 +89,75 @@ impl<B: Backend> Model<B> {
     /// Loads a checkpoint, which is not needed afterwards.
     pub fn load(b: &mut B, checkpoint: &Checkpoint, options: LoadOptions) -> Result<Self> {
         let (config, names) = (ModelConfig::read(checkpoint)?, Names::of(checkpoint));
-        let mut weights = Weights::new(b, checkpoint, options.quantization);
-        let table = [config.vocab, config.hidden];
-        let embedding = weights.table(&names.embedding("model."), table)?;
-        let layers = (0..config.layers)
-            .map(|index| llama::Layer::load(&mut weights, checkpoint, index, &config.layer));
+        let mut weights = Weights::new(b, checkpoint, options.quantization)
+            .with_offset_norms(config.has_offset_norms());
+        let (table, epsilon) = ([config.vocab, config.hidden], config.layer.epsilon);
+        let embedding = weights.table(&names.embedding(config.root), table)?;
+        let mut counts = [0, 0];
+        let layers = (0..config.layers).map(|layer| {
+            let (names, is_full) = (names.layer(config.root, layer), config.pattern.is_full(layer));
+            let index = counts[usize::from(is_full)];
+            counts[usize::from(is_full)] += 1;
+            match &config.architecture {
+                Architecture::Llama | Architecture::Qwen3 => {
+                    llama::load_layer(&mut weights, &config, &names, index)
+                }
+                Architecture::Qwen35(state) => qwen35::load_layer(
+                    &mut weights,
+                    &config.layer,
+                    &names,
+                    index,
+                    (!is_full).then_some(state),
+                ),
+                Architecture::Glimmer(settings) => glimmer::load_layer(
+                    &mut weights,
+                    (&config.layer, settings),
+                    &names,
+                    index,
+                    is_full,
+                ),
+            }
+        });
         let layers = layers.collect::<Result<_>>()?;
-        let final_norm =
-            weights.norm(&names.final_norm("model."), config.hidden, config.layer.epsilon)?;
+        let (final_norm, embedding_norm) =
+            match (names.final_norm(config.root), config.architecture) {
+                (name, Architecture::Glimmer(_)) => (
+                    weights.plain_norm(&name, config.hidden, epsilon)?,
+                    Some(weights.uniform_norm(1.0, config.hidden, epsilon)?),
+                ),
+                (name, _) => (weights.norm(&name, config.hidden, epsilon)?, None),
+            };
         let head = (!config.tied).then(|| weights.table(names.head(), table)).transpose()?;
 
         let mut frequencies = config.rope.frequencies();
-        // A GGUF holds RoPE scaling as a divisor for each frequency.
+        // A GGUF holds Llama 3's scaling as a divisor for each frequency.
         if weights.has("rope_freqs.weight") {
             let divisors = weights.floats("rope_freqs.weight", &[frequencies.len()])?;
             frequencies
                 .iter_mut()
                 .zip(divisors)
-                .for_each(|(frequency, divisor)| *frequency /= divisor);
+                .for_each(|(frequency, divisor)| *frequency /= f64::from(divisor));
         }
-        let weight_bytes =
-            weights.finish(|name| name == names.head() || name.ends_with("rotary_emb.inv_freq"))?;
-        let pass = Pass::new(b, config.layer.kv_shape(config.layers, options.kv), &frequencies)?;
-        let (scratch, buffers) = Default::default();
+        // Vision towers and MTP heads are loaded apart, if at all.
+        let apart = ["model.visual.", "model.vision_", "mtp.", &format!("blk.{}.", config.layers)];
+        let is_apart = |name: &str| {
+            config.has_offset_norms() && apart.iter().any(|start| name.starts_with(start))
+        };
+        let weight_bytes = weights.finish(|name| {
+            name == names.head() || name.ends_with("rotary_emb.inv_freq") || is_apart(name)
+        })?;
+        let rotation = Rotation::new(b, &frequencies, config.rope.gain)?;
+        let (memory, (scratch, buffers)) =
+            (Memory::new(b, &config, options.kv, rotation)?, Default::default());
         Ok(Model {
             config,
             weight_bytes,
             embedding,
+            embedding_norm,
             layers,
             final_norm,
             head,
-            pass,
+            memory,
             scratch,
             buffers,
         })
@@ -127,7 +175,7 @@ impl<B: Backend> Model<B> {
 
     /// The bytes that its cache has grown to.
     pub fn cache_bytes(&self) -> usize {
-        self.pass.cache.bytes()
+        self.memory.cache_bytes()
     }
 
     /// Runs one tree for each of some sequences, and returns the rows of logits that they asked for,
@@ -146,13 +194,21 @@ impl<B: Backend> Model<B> {
             "taps {taps:?} of {} layers",
             self.layers.len()
         );
-        let layout = self.lay_out(inputs)?;
-        let (pass, Buffers { residual, normed, picked, features, logits }) =
-            (&mut self.pass, &mut self.buffers);
-        pass.begin(b, &layout)?;
-        b.embed(residual, &self.embedding, 1.0, &pass.batch)?;
+        inputs.iter().try_for_each(|input| self.config.check_tokens(input.tree.tokens()))?;
+        self.memory.begin(b, inputs)?;
+        let Memory { full, windowed, state, .. } = &mut self.memory;
+        let Buffers { residual, normed, picked, features, logits } = &mut self.buffers;
+        match &self.embedding_norm {
+            Some(norm) => {
+                b.embed(normed, &self.embedding, 1.0, &full.batch)?;
+                b.rms_norm(residual, normed, norm)?;
+            }
+            None => b.embed(residual, &self.embedding, 1.0, &full.batch)?,
+        }
         for (index, layer) in self.layers.iter().enumerate() {
-            layer.forward(b, residual, normed, pass, &mut self.scratch)?;
+            let pass =
+                windowed.as_mut().filter(|_| !self.config.pattern.is_full(index)).unwrap_or(full);
+            layer.forward(b, residual, normed, (pass, state.as_mut()), &mut self.scratch)?;
             let is_last = index + 1 == self.layers.len();
             if is_last {
                 b.rms_norm(normed, residual, &self.final_norm)?;
@@ -166,19 +222,23 @@ impl<B: Backend> Model<B> {
                 )?;
             }
         }
-        b.pick_rows(picked, normed, &pass.batch)?;
+        b.pick_rows(picked, normed, &full.batch)?;
         b.project(picked, &mut [(self.head.as_ref().unwrap_or(&self.embedding), logits)])?;
+        if let Some((scale, cap)) = self.config.logit_scaling() {
+            b.scale_logits(logits, scale, cap)?;
+        }
         Ok(logits)
     }
 
     /// Keeps the nodes of `path`, which starts at the root, from a sequence's last tree.
     pub fn commit(&mut self, b: &mut B, sequence: usize, path: &[usize]) -> Result<()> {
-        Ok(self.pass.cache.commit(b, sequence, path)?)
+        self.memory.commit(b, sequence, path)
     }
 
-    /// Keeps at most the first `len` positions of a sequence.
-    pub fn truncate(&mut self, sequence: usize, len: usize) {
-        self.pass.cache.truncate(sequence, len);
+    /// Keeps at most the first `len` positions of a sequence, and returns how many it kept. That is
+    /// none if it would have to rewind a recurrent layer, or a window by more than a few positions.
+    pub fn truncate(&mut self, sequence: usize, len: usize) -> usize {
+        self.memory.truncate(sequence, len)
     }
 
     /// The parts that a drafter reads.
@@ -188,21 +248,6 @@ impl<B: Backend> Model<B> {
             self.head.as_ref().unwrap_or(&self.embedding),
             &self.buffers.features,
         )
-    }
-
-    fn lay_out(&mut self, inputs: &[Input<'_>]) -> Result<Layout> {
-        let mut layout = Layout::new();
-        for &Input { sequence, tree, logits } in inputs {
-            self.config.check_tokens(tree.tokens())?;
-            let first = self.pass.cache.place(&mut layout, sequence, tree.clone());
-            let end = first + tree.width();
-            layout.pick(match logits {
-                Logits::None => end..end,
-                Logits::Last => end - 1..end,
-                Logits::All => first..end,
-            });
-        }
-        Ok(layout)
     }
 }
 

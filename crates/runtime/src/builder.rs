@@ -7,7 +7,7 @@ use blockdraft_models::{LoadOptions, ModelConfig, Quantization};
 use blockdraft_text::{ChatTemplate, Tokenizer};
 use blockdraft_verify::Sampling;
 
-use crate::decoder::{Decode, Decoder};
+use crate::decoder::{Decode, Decoder, Source};
 use crate::error::Result;
 use crate::{Device, Engine};
 
@@ -15,7 +15,7 @@ use crate::{Device, Engine};
 #[must_use]
 pub struct EngineBuilder<'a> {
     target: &'a Checkpoint,
-    drafter: Option<&'a Checkpoint>,
+    drafter: Option<Source<'a>>,
     options: LoadOptions,
     context: Option<usize>,
     threads: Option<usize>,
@@ -38,7 +38,12 @@ impl<'a> EngineBuilder<'a> {
 
     /// Speculates with this drafter. Building fails if it does not fit the target.
     pub fn drafter(self, drafter: &'a Checkpoint) -> Self {
-        EngineBuilder { drafter: Some(drafter), ..self }
+        EngineBuilder { drafter: Some(Source::Checkpoint(drafter)), ..self }
+    }
+
+    /// Speculates with the target's own MTP head. Building fails if it has none.
+    pub fn mtp(self) -> Self {
+        EngineBuilder { drafter: Some(Source::Mtp), ..self }
     }
 
     /// What to do with float weights, the drafter's too.

@@ -124,16 +124,28 @@ impl Engine {
                 (writer.reply.tokens[writer.reply.tokens.len() - 1], Instant::now());
             let tree = match shape {
                 _ if width == 1 => Tree::new(anchor),
-                Shape::Chain => decoder.draft(anchor, width - 1)?.chain(anchor, width, &sampler),
-                Shape::Tree => decoder.draft(anchor, width - 1)?.tree(anchor, width, &sampler),
+                Shape::Chain => {
+                    decoder.draft(anchor, width - 1, &sampler)?.chain(anchor, width, &sampler)
+                }
+                Shape::Tree => {
+                    decoder.draft(anchor, width - 1, &sampler)?.tree(anchor, width, &sampler)
+                }
             };
             let verifying = Instant::now();
-            let steps = decoder.verify(&tree, &mut sampler)?;
+            // A lone anchor is sure to be committed, which saves recurrent layers a second walk.
+            let (path, tokens): (Vec<_>, Vec<_>) = match tree.width() {
+                1 => (vec![0], vec![decoder.sample_last(&tree, &mut sampler)?]),
+                _ => decoder
+                    .verify(&tree, &mut sampler)?
+                    .iter()
+                    .map(|step| (step.node, step.token))
+                    .unzip(),
+            };
             writer.reply.verify_time += verifying.elapsed();
 
-            let taken = writer.extend(steps.iter().map(|step| step.token));
+            let taken = writer.extend(tokens);
             let committing = Instant::now();
-            decoder.commit(&tree, &Vec::from_iter(steps[..taken].iter().map(|step| step.node)))?;
+            decoder.commit(&tree, &path[..taken])?;
             let reply = &mut writer.reply;
             if decoder.draft_depth().is_some() {
                 // Nearly all of a commit is the drafter taking in the new rows.

@@ -18,6 +18,7 @@ mod request;
 
 pub use blockdraft_backend::{KvFormat, Profile};
 pub use blockdraft_cpu::Isa;
+pub use blockdraft_draft::{fits as drafter_fits, has_mtp};
 pub use blockdraft_formats::Checkpoint;
 pub use blockdraft_models::{ModelConfig, Quantization, fingerprint};
 pub use blockdraft_quant::Format;

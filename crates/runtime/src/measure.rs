@@ -109,7 +109,7 @@ impl Engine {
         match pass {
             Pass::Verify(_) => drop(decoder.verify(&Tree::chain(rows), &mut sampler)?),
             Pass::Prefill(_) => drop(decoder.prefill(rows, Some(&mut sampler))?),
-            Pass::Draft(width) => drop(decoder.draft(rows[0], width - 1)?),
+            Pass::Draft(width) => drop(decoder.draft(rows[0], width - 1, &sampler)?),
         }
         Ok(started.elapsed())
     }

@@ -45,7 +45,11 @@ impl Tokenizer {
         } else {
             let (file, json) =
                 checkpoint.text_file("tokenizer.json")?.ok_or_else(|| lacks("tokenizer.json"))?;
-            for settings in checkpoint.settings("generation_config.json").iter().chain([&config]) {
+            for settings in checkpoint
+                .settings("generation_config.json")
+                .iter()
+                .chain([&config, &config.object("text_config")])
+            {
                 end_tokens.extend(settings.get::<Vec<u32>>("eos_token_id")?.unwrap_or_default());
             }
             (file, splintr::from_json_bytes(json.as_bytes()).map_err(|error| error.to_string()))

@@ -3,7 +3,7 @@
 use crate::{Sampler, Tree};
 
 /// A few candidate tokens for each position after the anchor, with a score for every edge between
-/// neighbouring positions. Scores are on the scale of logits.
+/// neighbouring positions. Scores are on the scale of logits, and minus infinity means no edge.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Lattice {
     positions: Vec<Position>,
@@ -54,11 +54,16 @@ impl Lattice {
         &scores[previous * candidates.len()..][..candidates.len()]
     }
 
+    /// The index of the candidate there that `sampler`'s noise makes the likeliest.
+    pub fn favourite(&self, position: usize, previous: usize, sampler: &Sampler) -> usize {
+        first_largest(self.coupled_scores(position, previous, sampler))
+    }
+
     /// A chain of at most `width` nodes that takes the best edge at each position in turn.
     pub fn chain(&self, anchor: u32, width: usize, sampler: &Sampler) -> Tree {
         let (mut tree, mut previous) = (Tree::new(anchor), 0);
         for position in 0..self.depth().min(width.saturating_sub(1)) {
-            previous = first_largest(self.coupled_scores(position, previous, sampler));
+            previous = self.favourite(position, previous, sampler);
             tree.push(position, self.candidates(position)[previous]);
         }
         tree
@@ -74,7 +79,9 @@ impl Lattice {
                 let scores: Vec<f32> =
                     self.coupled_scores(tree.depth(parent), newest.candidate, sampler).collect();
                 let shift = newest.log_probability - log_sum_exp(&scores);
-                offers.extend(scores.iter().enumerate().map(|(candidate, score)| Offer {
+                let live =
+                    scores.iter().enumerate().filter(|&(_, &score)| score > f32::NEG_INFINITY);
+                offers.extend(live.map(|(candidate, score)| Offer {
                     parent,
                     candidate,
                     log_probability: score + shift,

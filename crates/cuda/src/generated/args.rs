@@ -12,6 +12,10 @@ pub const ROW_THREADS: u32 = 256;
 pub const SPLIT_TILES: u32 = 4;
 pub const F32_SPLITS: u32 = 8;
 pub const MOST_CHUNKS: u32 = 512;
+pub const MOST_TAPS: u32 = 4;
+pub const DELTA_COLUMNS: u32 = 16;
+pub const DELTA_SHARED_BYTES: u32 = 17664;
+pub const STEP_RESTARTS: u32 = 1073741824;
 pub const MATMUL_SET: u32 = 0;
 pub const MATMUL_ADD: u32 = 1;
 pub const MATMUL_GATE: u32 = 2;
@@ -256,7 +260,7 @@ pub struct NormArgs {
     pub x: ::core::ffi::c_ulonglong,
     pub gain: ::core::ffi::c_ulonglong,
     pub epsilon: f32,
-    pub unused: ::core::ffi::c_int,
+    pub adds: ::core::ffi::c_int,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
@@ -266,7 +270,7 @@ const _: () = {
     ["Offset of field: NormArgs::x"][::core::mem::offset_of!(NormArgs, x) - 24usize];
     ["Offset of field: NormArgs::gain"][::core::mem::offset_of!(NormArgs, gain) - 32usize];
     ["Offset of field: NormArgs::epsilon"][::core::mem::offset_of!(NormArgs, epsilon) - 40usize];
-    ["Offset of field: NormArgs::unused"][::core::mem::offset_of!(NormArgs, unused) - 44usize];
+    ["Offset of field: NormArgs::adds"][::core::mem::offset_of!(NormArgs, adds) - 44usize];
 };
 #[repr(C)]
 #[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
@@ -335,7 +339,7 @@ pub struct AnglesArgs {
     pub frequencies: ::core::ffi::c_ulonglong,
     pub rows: ::core::ffi::c_ulonglong,
     pub pairs: ::core::ffi::c_int,
-    pub unused: ::core::ffi::c_int,
+    pub gain: f32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
@@ -346,7 +350,7 @@ const _: () = {
         [::core::mem::offset_of!(AnglesArgs, frequencies) - 8usize];
     ["Offset of field: AnglesArgs::rows"][::core::mem::offset_of!(AnglesArgs, rows) - 16usize];
     ["Offset of field: AnglesArgs::pairs"][::core::mem::offset_of!(AnglesArgs, pairs) - 24usize];
-    ["Offset of field: AnglesArgs::unused"][::core::mem::offset_of!(AnglesArgs, unused) - 28usize];
+    ["Offset of field: AnglesArgs::gain"][::core::mem::offset_of!(AnglesArgs, gain) - 28usize];
 };
 #[repr(C)]
 #[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
@@ -423,6 +427,7 @@ pub struct AttendArgs {
     pub tables: Tables,
     pub kv: KvLayer,
     pub queries: ::core::ffi::c_ulonglong,
+    pub gates: ::core::ffi::c_ulonglong,
     pub sums: ::core::ffi::c_ulonglong,
     pub totals: ::core::ffi::c_ulonglong,
     pub out: Rows,
@@ -437,25 +442,134 @@ pub struct AttendArgs {
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of AttendArgs"][::core::mem::size_of::<AttendArgs>() - 128usize];
+    ["Size of AttendArgs"][::core::mem::size_of::<AttendArgs>() - 136usize];
     ["Alignment of AttendArgs"][::core::mem::align_of::<AttendArgs>() - 8usize];
     ["Offset of field: AttendArgs::tables"][::core::mem::offset_of!(AttendArgs, tables) - 0usize];
     ["Offset of field: AttendArgs::kv"][::core::mem::offset_of!(AttendArgs, kv) - 24usize];
     ["Offset of field: AttendArgs::queries"]
         [::core::mem::offset_of!(AttendArgs, queries) - 48usize];
-    ["Offset of field: AttendArgs::sums"][::core::mem::offset_of!(AttendArgs, sums) - 56usize];
-    ["Offset of field: AttendArgs::totals"][::core::mem::offset_of!(AttendArgs, totals) - 64usize];
-    ["Offset of field: AttendArgs::out"][::core::mem::offset_of!(AttendArgs, out) - 72usize];
-    ["Offset of field: AttendArgs::heads"][::core::mem::offset_of!(AttendArgs, heads) - 96usize];
-    ["Offset of field: AttendArgs::causal"][::core::mem::offset_of!(AttendArgs, causal) - 100usize];
-    ["Offset of field: AttendArgs::window"][::core::mem::offset_of!(AttendArgs, window) - 104usize];
-    ["Offset of field: AttendArgs::splits"][::core::mem::offset_of!(AttendArgs, splits) - 108usize];
+    ["Offset of field: AttendArgs::gates"][::core::mem::offset_of!(AttendArgs, gates) - 56usize];
+    ["Offset of field: AttendArgs::sums"][::core::mem::offset_of!(AttendArgs, sums) - 64usize];
+    ["Offset of field: AttendArgs::totals"][::core::mem::offset_of!(AttendArgs, totals) - 72usize];
+    ["Offset of field: AttendArgs::out"][::core::mem::offset_of!(AttendArgs, out) - 80usize];
+    ["Offset of field: AttendArgs::heads"][::core::mem::offset_of!(AttendArgs, heads) - 104usize];
+    ["Offset of field: AttendArgs::causal"][::core::mem::offset_of!(AttendArgs, causal) - 108usize];
+    ["Offset of field: AttendArgs::window"][::core::mem::offset_of!(AttendArgs, window) - 112usize];
+    ["Offset of field: AttendArgs::splits"][::core::mem::offset_of!(AttendArgs, splits) - 116usize];
     ["Offset of field: AttendArgs::octave_bits"]
-        [::core::mem::offset_of!(AttendArgs, octave_bits) - 112usize];
-    ["Offset of field: AttendArgs::tails"][::core::mem::offset_of!(AttendArgs, tails) - 116usize];
+        [::core::mem::offset_of!(AttendArgs, octave_bits) - 120usize];
+    ["Offset of field: AttendArgs::tails"][::core::mem::offset_of!(AttendArgs, tails) - 124usize];
     ["Offset of field: AttendArgs::padded_dim"]
-        [::core::mem::offset_of!(AttendArgs, padded_dim) - 120usize];
-    ["Offset of field: AttendArgs::unused"][::core::mem::offset_of!(AttendArgs, unused) - 124usize];
+        [::core::mem::offset_of!(AttendArgs, padded_dim) - 128usize];
+    ["Offset of field: AttendArgs::unused"][::core::mem::offset_of!(AttendArgs, unused) - 132usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct DeltaShape {
+    pub key_heads: ::core::ffi::c_int,
+    pub key_dim: ::core::ffi::c_int,
+    pub value_heads: ::core::ffi::c_int,
+    pub value_dim: ::core::ffi::c_int,
+    pub taps: ::core::ffi::c_int,
+    pub takes_turns: ::core::ffi::c_int,
+    pub channels: ::core::ffi::c_int,
+    pub state_len: ::core::ffi::c_int,
+    pub note_len: ::core::ffi::c_int,
+    pub unused: ::core::ffi::c_int,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of DeltaShape"][::core::mem::size_of::<DeltaShape>() - 40usize];
+    ["Alignment of DeltaShape"][::core::mem::align_of::<DeltaShape>() - 4usize];
+    ["Offset of field: DeltaShape::key_heads"]
+        [::core::mem::offset_of!(DeltaShape, key_heads) - 0usize];
+    ["Offset of field: DeltaShape::key_dim"][::core::mem::offset_of!(DeltaShape, key_dim) - 4usize];
+    ["Offset of field: DeltaShape::value_heads"]
+        [::core::mem::offset_of!(DeltaShape, value_heads) - 8usize];
+    ["Offset of field: DeltaShape::value_dim"]
+        [::core::mem::offset_of!(DeltaShape, value_dim) - 12usize];
+    ["Offset of field: DeltaShape::taps"][::core::mem::offset_of!(DeltaShape, taps) - 16usize];
+    ["Offset of field: DeltaShape::takes_turns"]
+        [::core::mem::offset_of!(DeltaShape, takes_turns) - 20usize];
+    ["Offset of field: DeltaShape::channels"]
+        [::core::mem::offset_of!(DeltaShape, channels) - 24usize];
+    ["Offset of field: DeltaShape::state_len"]
+        [::core::mem::offset_of!(DeltaShape, state_len) - 28usize];
+    ["Offset of field: DeltaShape::note_len"]
+        [::core::mem::offset_of!(DeltaShape, note_len) - 32usize];
+    ["Offset of field: DeltaShape::unused"][::core::mem::offset_of!(DeltaShape, unused) - 36usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct DeltaRun {
+    pub state: ::core::ffi::c_ulonglong,
+    pub notes: ::core::ffi::c_ulonglong,
+    pub layer_notes: ::core::ffi::c_int,
+    pub first_row: ::core::ffi::c_int,
+    pub committed: ::core::ffi::c_int,
+    pub first_step: ::core::ffi::c_int,
+    pub steps: ::core::ffi::c_int,
+    pub is_chain: ::core::ffi::c_int,
+    pub keeps: ::core::ffi::c_int,
+    pub unused: ::core::ffi::c_int,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of DeltaRun"][::core::mem::size_of::<DeltaRun>() - 48usize];
+    ["Alignment of DeltaRun"][::core::mem::align_of::<DeltaRun>() - 8usize];
+    ["Offset of field: DeltaRun::state"][::core::mem::offset_of!(DeltaRun, state) - 0usize];
+    ["Offset of field: DeltaRun::notes"][::core::mem::offset_of!(DeltaRun, notes) - 8usize];
+    ["Offset of field: DeltaRun::layer_notes"]
+        [::core::mem::offset_of!(DeltaRun, layer_notes) - 16usize];
+    ["Offset of field: DeltaRun::first_row"]
+        [::core::mem::offset_of!(DeltaRun, first_row) - 20usize];
+    ["Offset of field: DeltaRun::committed"]
+        [::core::mem::offset_of!(DeltaRun, committed) - 24usize];
+    ["Offset of field: DeltaRun::first_step"]
+        [::core::mem::offset_of!(DeltaRun, first_step) - 28usize];
+    ["Offset of field: DeltaRun::steps"][::core::mem::offset_of!(DeltaRun, steps) - 32usize];
+    ["Offset of field: DeltaRun::is_chain"][::core::mem::offset_of!(DeltaRun, is_chain) - 36usize];
+    ["Offset of field: DeltaRun::keeps"][::core::mem::offset_of!(DeltaRun, keeps) - 40usize];
+    ["Offset of field: DeltaRun::unused"][::core::mem::offset_of!(DeltaRun, unused) - 44usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct DeltaArgs {
+    pub shape: DeltaShape,
+    pub tables: Tables,
+    pub runs: ::core::ffi::c_ulonglong,
+    pub steps: ::core::ffi::c_ulonglong,
+    pub out: Rows,
+    pub channels: ::core::ffi::c_ulonglong,
+    pub gates: ::core::ffi::c_ulonglong,
+    pub betas: ::core::ffi::c_ulonglong,
+    pub decays: ::core::ffi::c_ulonglong,
+    pub convolution: ::core::ffi::c_ulonglong,
+    pub decay: ::core::ffi::c_ulonglong,
+    pub gain: ::core::ffi::c_ulonglong,
+    pub epsilon: f32,
+    pub layer: ::core::ffi::c_int,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of DeltaArgs"][::core::mem::size_of::<DeltaArgs>() - 168usize];
+    ["Alignment of DeltaArgs"][::core::mem::align_of::<DeltaArgs>() - 8usize];
+    ["Offset of field: DeltaArgs::shape"][::core::mem::offset_of!(DeltaArgs, shape) - 0usize];
+    ["Offset of field: DeltaArgs::tables"][::core::mem::offset_of!(DeltaArgs, tables) - 40usize];
+    ["Offset of field: DeltaArgs::runs"][::core::mem::offset_of!(DeltaArgs, runs) - 64usize];
+    ["Offset of field: DeltaArgs::steps"][::core::mem::offset_of!(DeltaArgs, steps) - 72usize];
+    ["Offset of field: DeltaArgs::out"][::core::mem::offset_of!(DeltaArgs, out) - 80usize];
+    ["Offset of field: DeltaArgs::channels"]
+        [::core::mem::offset_of!(DeltaArgs, channels) - 104usize];
+    ["Offset of field: DeltaArgs::gates"][::core::mem::offset_of!(DeltaArgs, gates) - 112usize];
+    ["Offset of field: DeltaArgs::betas"][::core::mem::offset_of!(DeltaArgs, betas) - 120usize];
+    ["Offset of field: DeltaArgs::decays"][::core::mem::offset_of!(DeltaArgs, decays) - 128usize];
+    ["Offset of field: DeltaArgs::convolution"]
+        [::core::mem::offset_of!(DeltaArgs, convolution) - 136usize];
+    ["Offset of field: DeltaArgs::decay"][::core::mem::offset_of!(DeltaArgs, decay) - 144usize];
+    ["Offset of field: DeltaArgs::gain"][::core::mem::offset_of!(DeltaArgs, gain) - 152usize];
+    ["Offset of field: DeltaArgs::epsilon"][::core::mem::offset_of!(DeltaArgs, epsilon) - 160usize];
+    ["Offset of field: DeltaArgs::layer"][::core::mem::offset_of!(DeltaArgs, layer) - 164usize];
 };
 #[repr(C)]
 #[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]

@@ -17,6 +17,10 @@ impl Names {
         Names { gguf: checkpoint.is_gguf() }
     }
 
+    pub fn is_gguf(self) -> bool {
+        self.gguf
+    }
+
     pub fn pick<'a>(self, safetensors: &'a str, gguf: &'a str) -> &'a str {
         if self.gguf { gguf } else { safetensors }
     }

@@ -13,10 +13,15 @@ use crate::{ModelError, Quantization};
 /// A large tensor's mapped pages are let go in runs of this many bytes, as they are copied.
 const RELEASE_BYTES: usize = 8 << 20;
 
+/// Where a file keeps each row of a matrix.
+type Place<'a> = &'a (dyn Fn(usize) -> usize + Sync);
+
 pub struct Weights<'a, B> {
     pub backend: &'a mut B,
     checkpoint: &'a Checkpoint,
     quantize_to: Option<Format>,
+    /// Added to the gains of norms.
+    norm_offset: f32,
     used: HashSet<&'a str>,
     bytes: BTreeMap<&'static str, usize>,
 }
@@ -28,7 +33,23 @@ impl<'a, B: Backend> Weights<'a, B> {
             Quantization::None => None,
             Quantization::To(format) => Some(format),
         };
-        Weights { backend, checkpoint, quantize_to, used: HashSet::new(), bytes: BTreeMap::new() }
+        Weights {
+            backend,
+            checkpoint,
+            quantize_to,
+            norm_offset: 0.0,
+            used: HashSet::new(),
+            bytes: BTreeMap::new(),
+        }
+    }
+
+    /// For an architecture whose safetensors hold gains less 1. A GGUF has the 1 added.
+    pub fn with_offset_norms(self, offset: bool) -> Self {
+        Weights { norm_offset: f32::from(offset && !self.is_gguf()), ..self }
+    }
+
+    pub fn is_gguf(&self) -> bool {
+        self.checkpoint.is_gguf()
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -36,17 +57,18 @@ impl<'a, B: Backend> Weights<'a, B> {
     }
 
     pub fn matrix(&mut self, name: &str, shape: [usize; 2]) -> Result<B::Matrix> {
-        self.load(name, shape, self.quantize_to, None)
+        self.rows(name, shape, shape[0], &|row| row)
     }
 
-    /// A matrix whose heads of `paired` rows, if that is given, are interleaved for RoPE.
-    pub fn paired_matrix(
+    /// A matrix of `outputs` rows from a tensor of `shape`.
+    pub fn rows(
         &mut self,
         name: &str,
         shape: [usize; 2],
-        paired: Option<usize>,
+        outputs: usize,
+        place: Place<'_>,
     ) -> Result<B::Matrix> {
-        self.load(name, shape, self.quantize_to, paired)
+        self.load(name, shape, self.quantize_to, outputs, place)
     }
 
     /// A matrix with a row for each token. These suffer most from rounding.
@@ -54,7 +76,7 @@ impl<'a, B: Backend> Weights<'a, B> {
         let finer = |format: Format| {
             if format.is_float() || format == Format::Q8_0 { format } else { Format::Q6_K }
         };
-        self.load(name, shape, self.quantize_to.map(finer), None)
+        self.load(name, shape, self.quantize_to.map(finer), shape[0], &|row| row)
     }
 
     pub fn floats(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
@@ -70,7 +92,28 @@ impl<'a, B: Backend> Weights<'a, B> {
     }
 
     pub fn norm(&mut self, name: &str, len: usize, epsilon: f32) -> Result<Norm<B>> {
+        let gains =
+            Vec::from_iter(self.floats(name, &[len])?.iter().map(|gain| gain + self.norm_offset));
+        Ok(Norm::new(self.backend.vector(&gains)?, epsilon))
+    }
+
+    pub fn norms(
+        &mut self,
+        [first, second]: [String; 2],
+        len: usize,
+        epsilon: f32,
+    ) -> Result<[Norm<B>; 2]> {
+        Ok([self.norm(&first, len, epsilon)?, self.norm(&second, len, epsilon)?])
+    }
+
+    /// A norm whose gains are as stored, in any architecture.
+    pub fn plain_norm(&mut self, name: &str, len: usize, epsilon: f32) -> Result<Norm<B>> {
         Ok(Norm::new(self.vector(name, &[len])?, epsilon))
+    }
+
+    /// A norm that has no tensor.
+    pub fn uniform_norm(&mut self, gain: f32, len: usize, epsilon: f32) -> Result<Norm<B>> {
+        Ok(Norm::new(self.backend.vector(&vec![gain; len])?, epsilon))
     }
 
     /// Refuses a checkpoint with a tensor that nothing asked for, since ignoring one would silently
@@ -109,7 +152,8 @@ impl<'a, B: Backend> Weights<'a, B> {
         name: &str,
         shape: [usize; 2],
         wanted: Option<Format>,
-        paired: Option<usize>,
+        outputs: usize,
+        place: Place<'_>,
     ) -> Result<B::Matrix> {
         let tensor = self.tensor(name, &shape)?;
         let stored = tensor.format()?;
@@ -117,9 +161,9 @@ impl<'a, B: Backend> Weights<'a, B> {
             .filter(|_| stored.is_float())
             .and_then(|format| fitting(format, shape[1]))
             .unwrap_or(stored);
-        let matrix = self.backend.matrix(&Source { tensor, stored, format, paired })?;
+        let matrix = self.backend.matrix(&Source { tensor, stored, format, outputs, place })?;
         tensor.release(0..tensor.bytes().len());
-        *self.bytes.entry(format.name()).or_default() += format.bytes_for(shape[0] * shape[1]);
+        *self.bytes.entry(format.name()).or_default() += format.bytes_for(outputs * shape[1]);
         Ok(matrix)
     }
 }
@@ -138,7 +182,8 @@ struct Source<'a> {
     tensor: Tensor<'a>,
     stored: Format,
     format: Format,
-    paired: Option<usize>,
+    outputs: usize,
+    place: Place<'a>,
 }
 
 impl MatrixSource for Source<'_> {
@@ -147,16 +192,14 @@ impl MatrixSource for Source<'_> {
     }
 
     fn shape(&self) -> (usize, usize) {
-        (self.tensor.shape()[0], self.tensor.shape()[1])
+        (self.outputs, self.tensor.shape()[1])
     }
 
     fn read(&self, rows: Range<usize>, bytes: &mut [u8]) {
         let columns = self.shape().1;
         let (row_bytes, mut floats) = (self.stored.bytes_for(columns), vec![0.0; columns]);
         for (row, out) in rows.zip(bytes.chunks_mut(self.format.bytes_for(columns))) {
-            // Such a file has a head's rows j and j + d/2 at 2j and 2j + 1.
-            let at =
-                self.paired.map_or(row, |d| row - row % d + row % (d / 2) * 2 + row % d / (d / 2));
+            let at = (self.place)(row);
             let stored = &self.tensor.bytes()[at * row_bytes..][..row_bytes];
             if self.format == self.stored {
                 out.copy_from_slice(stored);
@@ -164,7 +207,7 @@ impl MatrixSource for Source<'_> {
                 self.stored.decode(stored, &mut floats);
                 self.format.encode(&floats, out);
             }
-            let end = (row + 1) * row_bytes;
+            let end = (at + 1) * row_bytes;
             if end % RELEASE_BYTES < row_bytes {
                 self.tensor.release(end.saturating_sub(RELEASE_BYTES + row_bytes)..end);
             }

@@ -13,6 +13,14 @@ use crate::error::Result;
 
 const SEQUENCE: usize = 0;
 
+/// Where a drafter comes from.
+#[derive(Clone, Copy)]
+pub(crate) enum Source<'a> {
+    Checkpoint(&'a Checkpoint),
+    /// The target's own MTP head.
+    Mtp,
+}
+
 /// Hides the backend's type from the engine.
 pub(crate) trait Decode: Send {
     fn config(&self) -> &ModelConfig;
@@ -22,16 +30,17 @@ pub(crate) trait Decode: Send {
     fn draft_depth(&self) -> Option<usize>;
     /// The tokens that both caches hold.
     fn committed(&self) -> &[u32];
+    /// Keeps at most the first `len` of them: none, if a cache cannot go back that far.
     fn truncate(&mut self, len: usize);
     /// Has no positions if there is no drafter.
-    fn draft(&mut self, anchor: u32, depth: usize) -> Result<Lattice>;
-    /// Runs the target for its cache alone.
+    fn draft(&mut self, anchor: u32, depth: usize, sampler: &Sampler) -> Result<Lattice>;
+    /// Runs a chain that will be committed whole, for the cache alone.
     fn run(&mut self, tree: &Tree) -> Result<()>;
-    /// Runs the target, and samples after the last node.
+    /// The same, and samples after its last node.
     fn sample_last(&mut self, tree: &Tree, sampler: &mut Sampler) -> Result<u32>;
     /// Runs the target, and walks the tree.
     fn verify(&mut self, tree: &Tree, sampler: &mut Sampler) -> Result<Vec<Step>>;
-    /// Runs the target, and returns every node's logits.
+    /// Runs a chain that will be committed whole, and returns every node's logits.
     fn logits(&mut self, tree: &Tree) -> Result<Vec<f32>>;
     /// Keeps a path of the tree that was run last, and passes it on to the drafter.
     fn commit(&mut self, tree: &Tree, path: &[usize]) -> Result<()>;
@@ -54,12 +63,17 @@ impl<B: Backend> Decoder<B> {
     pub(crate) fn load(
         mut backend: B,
         target: &Checkpoint,
-        drafter: Option<&Checkpoint>,
+        drafter: Option<Source<'_>>,
         options: LoadOptions,
     ) -> Result<Self> {
         // The drafter goes first, so that a misfit is refused before the long part of loading.
         let drafter = drafter
-            .map(|drafter| blockdraft_draft::load(&mut backend, drafter, target, options))
+            .map(|drafter| match drafter {
+                Source::Checkpoint(drafter) => {
+                    blockdraft_draft::load(&mut backend, drafter, target, options)
+                }
+                Source::Mtp => blockdraft_draft::load_mtp(&mut backend, target, options),
+            })
             .transpose()?;
         Ok(Decoder {
             model: Model::load(&mut backend, target, options)?,
@@ -69,10 +83,9 @@ impl<B: Backend> Decoder<B> {
         })
     }
 
-    fn forward(&mut self, tree: &Tree, logits: Logits) -> Result<(&mut B, &B::Buffer)> {
+    fn forward(&mut self, input: Input<'_>) -> Result<(&mut B, &B::Buffer)> {
         let taps = self.drafter.as_ref().map_or(&[][..], |drafter| drafter.taps());
-        let logits =
-            self.model.forward(&mut self.backend, &[Input::new(SEQUENCE, tree, logits)], taps)?;
+        let logits = self.model.forward(&mut self.backend, &[input], taps)?;
         Ok((&mut self.backend, logits))
     }
 }
@@ -99,36 +112,39 @@ impl<B: Backend> Decode for Decoder<B> {
     }
 
     fn truncate(&mut self, len: usize) {
-        self.committed.truncate(len);
-        self.model.truncate(SEQUENCE, len);
-        if let Some(drafter) = &mut self.drafter {
-            drafter.truncate(SEQUENCE, len);
+        let len = len.min(self.committed.len());
+        let kept = self.model.truncate(SEQUENCE, len);
+        let also_kept =
+            self.drafter.as_mut().map_or(kept, |drafter| drafter.truncate(SEQUENCE, kept));
+        self.committed.truncate(also_kept);
+        if also_kept != kept {
+            self.truncate(0);
         }
     }
 
-    fn draft(&mut self, anchor: u32, depth: usize) -> Result<Lattice> {
+    fn draft(&mut self, anchor: u32, depth: usize, sampler: &Sampler) -> Result<Lattice> {
         let Some(drafter) = &mut self.drafter else { return Ok(Lattice::new()) };
-        let anchors = [Anchor::new(SEQUENCE, anchor)];
+        let anchors = [Anchor::new(SEQUENCE, anchor).with_sampler(sampler)];
         Ok(drafter.draft(&mut self.backend, &self.model.as_target(), &anchors, depth)?.remove(0))
     }
 
     fn run(&mut self, tree: &Tree) -> Result<()> {
-        self.forward(tree, Logits::None).map(drop)
+        self.forward(Input::new(SEQUENCE, tree, Logits::None).kept()).map(drop)
     }
 
     fn sample_last(&mut self, tree: &Tree, sampler: &mut Sampler) -> Result<u32> {
-        let (backend, logits) = self.forward(tree, Logits::Last)?;
+        let (backend, logits) = self.forward(Input::new(SEQUENCE, tree, Logits::Last).kept())?;
         let last = Tree::new(tree.tokens()[tree.width() - 1]);
         Ok(backend.walk(logits, &mut [(&last, sampler)])?[0][0].token)
     }
 
     fn verify(&mut self, tree: &Tree, sampler: &mut Sampler) -> Result<Vec<Step>> {
-        let (backend, logits) = self.forward(tree, Logits::All)?;
+        let (backend, logits) = self.forward(Input::new(SEQUENCE, tree, Logits::All))?;
         Ok(backend.walk(logits, &mut [(tree, sampler)])?.remove(0))
     }
 
     fn logits(&mut self, tree: &Tree) -> Result<Vec<f32>> {
-        let (backend, logits) = self.forward(tree, Logits::All)?;
+        let (backend, logits) = self.forward(Input::new(SEQUENCE, tree, Logits::All).kept())?;
         Ok(backend.read(logits)?)
     }
 
@@ -173,7 +189,7 @@ impl dyn Decode {
     pub(crate) fn rewind_to(&mut self, tokens: &[u32]) -> usize {
         let shared = self.committed().iter().zip(tokens).take_while(|(a, b)| a == b).count();
         self.truncate(shared);
-        shared
+        self.committed().len()
     }
 
     /// Commits `tokens`, and samples the token after them if there is a sampler.

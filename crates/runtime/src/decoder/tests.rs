@@ -43,15 +43,16 @@ impl Drafter<Cpu> for Oracle {
         Ok(())
     }
 
-    fn truncate(&mut self, _: usize, len: usize) {
+    fn truncate(&mut self, _: usize, len: usize) -> usize {
         self.seen = self.seen.min(len);
+        self.seen
     }
 
     fn draft(
         &mut self,
         _: &mut Cpu,
         _: &Target<'_, Cpu>,
-        _: &[Anchor],
+        _: &[Anchor<'_>],
         depth: usize,
     ) -> std::result::Result<Vec<Lattice>, DraftError> {
         let mut lattice = Lattice::new();

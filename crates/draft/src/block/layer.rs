@@ -1,7 +1,7 @@
-//! A Qwen3 layer with a dynamic convolution before and after each sublayer.
+//! A Qwen3 layer, which in DFlash2 has a dynamic convolution before and after each sublayer.
 
 use blockdraft_backend::{Backend, Convolution, Mask, Norm};
-use blockdraft_models::parts::{Attention, LayerNames, Mlp, Pass, Scratch, Weights};
+use blockdraft_models::parts::{Attention, HeadRows, LayerNames, Mlp, Pass, Scratch, Weights};
 
 use super::config::Config;
 use crate::error::Result;
@@ -17,8 +17,8 @@ pub(super) struct Layer<B: Backend> {
 /// What surrounds one sublayer.
 struct Convolved<B: Backend> {
     norm: Norm<B>,
-    base: B::Vector,
-    offsets: B::Matrix,
+    /// The base of the convolutions, and the matrix of their offsets.
+    kernel: Option<(B::Vector, B::Matrix)>,
 }
 
 #[derive(Default)]
@@ -46,11 +46,8 @@ impl<B: Backend> Layer<B> {
                 ["attention", "attn"],
                 config,
             )?,
-            attention: Attention::load(weights, names, index, shape, false)?.with_head_norms(
-                weights,
-                names,
-                shape.epsilon,
-            )?,
+            attention: Attention::load(weights, names, index, shape, HeadRows::Plain)?
+                .with_head_norms(weights, names, shape.epsilon)?,
             around_mlp: Convolved::load(weights, names, &mlp_norm, ["mlp", "ffn"], config)?,
             mlp: Mlp::load(weights, names, shape)?,
         })
@@ -66,13 +63,11 @@ impl<B: Backend> Layer<B> {
     ) -> Result<()> {
         self.around_attention.enter(b, x, &pass.batch, c)?;
         let attended = self.attention.attend(b, &c.input, self.mask, pass, s)?;
-        b.project(attended, &mut [(&self.attention.output, &mut c.output)])?;
-        self.around_attention.leave(b, x, &pass.batch, c)?;
+        self.around_attention.leave(b, x, (attended, &self.attention.output), &pass.batch, c)?;
 
         self.around_mlp.enter(b, x, &pass.batch, c)?;
         let expanded = self.mlp.expand(b, &c.input, s)?;
-        b.project(expanded, &mut [(&self.mlp.down, &mut c.output)])?;
-        self.around_mlp.leave(b, x, &pass.batch, c)
+        self.around_mlp.leave(b, x, (expanded, &self.mlp.down), &pass.batch, c)
     }
 }
 
@@ -84,14 +79,19 @@ impl<B: Backend> Convolved<B> {
         [long, short]: [&str; 2],
         config: &Config,
     ) -> Result<Self> {
-        let (hidden, taps) = (config.shape.hidden, config.kernel_taps);
+        let hidden = config.shape.hidden;
         let base = names.tensor(&format!("{long}_conv.base_kernel"), &format!("{short}_conv_base"));
         let offsets =
             names.weight(&format!("{long}_conv.kernel_projection"), &format!("{short}_conv_proj"));
         Ok(Convolved {
             norm: weights.norm(norm, hidden, config.shape.epsilon)?,
-            base: weights.vector(&base, &[2, taps, hidden])?,
-            offsets: weights.matrix(&offsets, [2 * taps * config.kernel_groups, hidden])?,
+            kernel: match config.kernel {
+                Some((taps, groups)) => Some((
+                    weights.vector(&base, &[2, taps, hidden])?,
+                    weights.matrix(&offsets, [2 * taps * groups, hidden])?,
+                )),
+                None => None,
+            },
         })
     }
 
@@ -103,24 +103,25 @@ impl<B: Backend> Convolved<B> {
         batch: &B::Batch,
         c: &mut ConvolutionScratch<B::Buffer>,
     ) -> Result<()> {
+        let Some((base, offsets)) = &self.kernel else {
+            return Ok(b.rms_norm(&mut c.input, x, &self.norm)?);
+        };
         b.rms_norm(&mut c.normed, x, &self.norm)?;
-        b.project(&c.normed, &mut [(&self.offsets, &mut c.offsets)])?;
-        Ok(b.convolve(
-            &mut c.input,
-            &c.normed,
-            &Convolution::before(&self.base, &c.offsets),
-            batch,
-        )?)
+        b.project(&c.normed, &mut [(offsets, &mut c.offsets)])?;
+        Ok(b.convolve(&mut c.input, &c.normed, &Convolution::before(base, &c.offsets), batch)?)
     }
 
-    /// Adds the sublayer's output to `x`.
+    /// Adds the sublayer's output, which is `matrix` times `y`, to `x`.
     fn leave(
         &self,
         b: &mut B,
         x: &mut B::Buffer,
+        (y, matrix): (&B::Buffer, &B::Matrix),
         batch: &B::Batch,
-        c: &ConvolutionScratch<B::Buffer>,
+        c: &mut ConvolutionScratch<B::Buffer>,
     ) -> Result<()> {
-        Ok(b.convolve(x, &c.output, &Convolution::after(&self.base, &c.offsets), batch)?)
+        let Some((base, _)) = &self.kernel else { return Ok(b.project_add(x, y, matrix)?) };
+        b.project(y, &mut [(matrix, &mut c.output)])?;
+        Ok(b.convolve(x, &c.output, &Convolution::after(base, &c.offsets), batch)?)
     }
 }

@@ -1,14 +1,15 @@
-//! DFlash2: drafts a whole block in one pass over `[anchor, mask, mask, ...]`.
+//! DFlash, DFlash2 and DSpark: each drafts a whole block in one pass over `[anchor, mask, mask, ...]`.
 //!
-//! Its cache holds keys and values made straight from the target's hidden states. Row `i` of the
-//! block gives the candidates for position `i`, and a low-rank selector scores neighbouring pairs.
+//! The cache holds keys and values made straight from the target's hidden states. Each row of the
+//! block gives one position's logits, which the drafter's head turns into a lattice.
 
 mod config;
+mod head;
 mod layer;
 #[cfg(test)]
 mod tests;
 
-use blockdraft_backend::{Backend, Layout, Norm, Selector};
+use blockdraft_backend::{Backend, Layout, Norm, Rotation};
 use blockdraft_formats::Checkpoint;
 use blockdraft_models::parts::{Names, Pass, Scratch, Weights};
 use blockdraft_models::{LoadOptions, ModelConfig, Target};
@@ -17,20 +18,20 @@ use blockdraft_verify::{Lattice, Tree};
 use crate::error::Result;
 use crate::{Accepted, Anchor, Drafter};
 use config::Config;
+use head::Head;
 use layer::{ConvolutionScratch, Layer};
 
-/// A DFlash2 drafter.
-pub struct DFlash2<B: Backend> {
+/// A drafter of any of those kinds.
+pub struct BlockDrafter<B: Backend> {
     config: Config,
     context_projection: B::Matrix,
     context_norm: Norm<B>,
     layers: Vec<Layer<B>>,
     final_norm: Norm<B>,
-    selector_projection: B::Matrix,
-    selector: Selector<B>,
+    head: Head<B>,
     /// Most drafters have neither of these, and use the target's.
     embedding: Option<B::Matrix>,
-    head: Option<B::Matrix>,
+    output: Option<B::Matrix>,
     pass: Pass<B>,
     scratch: (Scratch<B::Buffer>, ConvolutionScratch<B::Buffer>),
     buffers: Buffers<B::Buffer>,
@@ -43,10 +44,13 @@ struct Buffers<Buffer> {
     normed: Buffer,
     picked: Buffer,
     logits: Buffer,
-    projected: Buffer,
 }
 
-impl<B: Backend> DFlash2<B> {
+pub(crate) fn fits(checkpoint: &Checkpoint, target: &ModelConfig) -> bool {
+    Config::read(checkpoint, target).is_ok()
+}
+
+impl<B: Backend> BlockDrafter<B> {
     /// Loads a checkpoint in the z-lab, speculators or GGUF layout, if its sizes fit `target`.
     pub fn load(
         b: &mut B,
@@ -57,50 +61,52 @@ impl<B: Backend> DFlash2<B> {
         let (config, names) = (Config::read(checkpoint, target)?, Names::of(checkpoint));
         let (hidden, epsilon) = (config.shape.hidden, config.shape.epsilon);
         let mut weights = Weights::new(b, checkpoint, options.quantization);
+        let [projection, norm] = match weights.has("encoder.fc.weight") {
+            true => ["encoder.fc.weight", "encoder.output_norm_enc.weight"],
+            false => ["fc.weight", names.pick("hidden_norm.weight", "enc.output_norm.weight")],
+        };
         let context_projection =
-            weights.matrix("fc.weight", [hidden, config.taps.len() * hidden])?;
-        let context_norm = weights.norm(
-            names.pick("hidden_norm.weight", "enc.output_norm.weight"),
-            hidden,
-            epsilon,
-        )?;
+            weights.matrix(projection, [hidden, config.taps.len() * hidden])?;
+        let context_norm = weights.norm(norm, hidden, epsilon)?;
         let layers = (0..config.masks.len())
             .map(|index| Layer::load(&mut weights, &names.layer("", index), index, &config));
         let layers: Vec<_> = layers.collect::<Result<_>>()?;
         let final_norm = weights.norm(&names.final_norm(""), hidden, epsilon)?;
 
-        let projection =
-            names.pick("candidate_selector.hidden_projection.weight", "selector_hidden.weight");
-        let selector_projection = weights.matrix(projection, [config.rank, hidden])?;
-        let [predecessors, successors] = ["predecessor", "successor"].map(|role| {
-            let stem = names
-                .pick(&format!("candidate_selector.{role}_codebook"), &format!("selector_{role}"))
-                .to_owned();
-            let name = if weights.has(&stem) { stem } else { stem + ".weight" };
-            weights.table(&name, [target.vocab, config.rank])
-        });
-        let selector = Selector::new(predecessors?, successors?, config.top_k);
-        let [embedding, head] = [&names.embedding(""), names.head()].map(|name| {
-            weights.has(name).then(|| weights.table(name, [target.vocab, hidden])).transpose()
-        });
-        let (embedding, head) = (embedding?, head?);
-        weights.finish(|_| false)?;
+        let head = Head::load(&mut weights, checkpoint, &config, target.vocab)?;
+        let [embedding, output] =
+            [(&*names.embedding(""), target.vocab), (names.head(), config.vocab)].map(
+                |(name, rows)| {
+                    (weights.has(name) || rows < target.vocab)
+                        .then(|| weights.table(name, [rows, hidden]))
+                        .transpose()
+                },
+            );
+        let (embedding, output) = (embedding?, output?);
+        // DSpark's confidence head serves only to cut a draft short.
+        weights.finish(|name| {
+            ["d2t", "t2d", "confidence_head.", "conf_proj."]
+                .iter()
+                .any(|start| name.starts_with(start))
+        })?;
 
-        Ok(DFlash2 {
+        let rotation = Rotation::new(b, &config.rope.frequencies(), config.rope.gain)?;
+        let window = config.masks.iter().try_fold(0, |widest, mask| Some(mask.window?.max(widest)));
+        Ok(BlockDrafter {
             pass: Pass::new(
                 b,
                 config.shape.kv_shape(layers.len(), options.kv),
-                &config.rope.frequencies(),
+                window,
+                Some(rotation),
             )?,
             config,
             context_projection,
             context_norm,
             layers,
             final_norm,
-            selector_projection,
-            selector,
-            embedding,
             head,
+            embedding,
+            output,
             scratch: Default::default(),
             buffers: Buffers::default(),
         })
@@ -113,13 +119,13 @@ impl<B: Backend> DFlash2<B> {
     }
 }
 
-impl<B: Backend> Drafter<B> for DFlash2<B> {
+impl<B: Backend> Drafter<B> for BlockDrafter<B> {
     fn taps(&self) -> &[usize] {
         &self.config.taps
     }
 
     fn depth(&self) -> usize {
-        self.config.block - 1
+        self.config.block - self.config.first_row
     }
 
     fn extend(
@@ -148,8 +154,8 @@ impl<B: Backend> Drafter<B> for DFlash2<B> {
         Ok(())
     }
 
-    fn truncate(&mut self, sequence: usize, len: usize) {
-        self.pass.cache.truncate(sequence, len);
+    fn truncate(&mut self, sequence: usize, len: usize) -> usize {
+        self.pass.cache.truncate(sequence, len)
     }
 
     /// Always runs the whole block, as in training: its rows see each other. Only the output head,
@@ -158,17 +164,20 @@ impl<B: Backend> Drafter<B> for DFlash2<B> {
         &mut self,
         b: &mut B,
         target: &Target<'_, B>,
-        anchors: &[Anchor],
+        anchors: &[Anchor<'_>],
         depth: usize,
     ) -> Result<Vec<Lattice>> {
         let depth = depth.min(self.depth());
+        if depth == 0 {
+            return Ok(vec![Lattice::new(); anchors.len()]);
+        }
         let (config, pass) = (&self.config, &mut self.pass);
-        let Buffers { residual, normed, picked, logits, projected, .. } = &mut self.buffers;
+        let Buffers { residual, normed, picked, logits, .. } = &mut self.buffers;
         let (mut layout, mut block) = (Layout::new(), vec![config.mask_token; config.block]);
         for anchor in anchors {
             block[0] = anchor.token;
             let first = pass.cache.place(&mut layout, anchor.sequence, Tree::chain(&block));
-            layout.pick(first + 1..=first + depth);
+            layout.pick((first + config.first_row..).take(depth));
         }
         pass.begin(b, &layout)?;
         b.embed(
@@ -182,16 +191,10 @@ impl<B: Backend> Drafter<B> for DFlash2<B> {
         }
         b.rms_norm(normed, residual, &self.final_norm)?;
         b.pick_rows(picked, normed, &pass.batch)?;
-        let head = self.head.as_ref().unwrap_or(target.head);
-        b.project(picked, &mut [(head, logits), (&self.selector_projection, projected)])?;
+        b.project(picked, &mut [(self.output.as_ref().unwrap_or(target.head), logits)])?;
         if config.logit_scale != 1.0 || config.logit_cap.is_some() {
             b.scale_logits(logits, config.logit_scale, config.logit_cap)?;
         }
-        Ok(b.lattices(
-            logits,
-            projected,
-            &self.selector,
-            &Vec::from_iter(anchors.iter().map(|anchor| anchor.token)),
-        )?)
+        self.head.lattices(b, [picked, logits], (anchors, depth), config, pass)
     }
 }

@@ -1,4 +1,4 @@
-//! A DFlash2 drafter's settings, from the z-lab, speculators and GGUF layouts.
+//! A block drafter's settings, from the z-lab, speculators and GGUF layouts.
 
 use blockdraft_backend::Mask;
 use blockdraft_formats::{Checkpoint, Fields};
@@ -11,7 +11,15 @@ use crate::error::Result;
 /// Bounds the sizes that no tensor's shape confirms.
 const MAX_SIZE: usize = 256;
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    DFlash,
+    DFlash2,
+    DSpark,
+}
+
 pub(super) struct Config {
+    pub(super) kind: Kind,
     pub(super) shape: LayerShape,
     pub(super) rope: Rope,
     /// One for each layer.
@@ -20,18 +28,26 @@ pub(super) struct Config {
     pub(super) taps: Vec<usize>,
     pub(super) block: usize,
     pub(super) mask_token: u32,
-    pub(super) kernel_taps: usize,
-    pub(super) kernel_groups: usize,
+    /// The row that drafts the first token: 0 if a row predicts the token after it, else 1.
+    pub(super) first_row: usize,
+    /// The number of logits, which may be below the target's.
+    pub(super) vocab: usize,
+    /// The taps and the groups of DFlash2's convolutions.
+    pub(super) kernel: Option<(usize, usize)>,
     pub(super) rank: usize,
     pub(super) top_k: usize,
     pub(super) embedding_scale: f32,
     pub(super) logit_scale: f32,
     pub(super) logit_cap: Option<f32>,
+    /// The scale and cap that bring its logits to the target's scale, if it has none of its own.
+    pub(super) target_scaling: (f32, Option<f32>),
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Layout {
     ZLab,
+    /// Muse Glimmer's own drafter.
+    Assistant,
     Speculators,
     Gguf,
 }
@@ -40,6 +56,7 @@ struct Reader<'a> {
     checkpoint: &'a Checkpoint,
     target: &'a ModelConfig,
     layout: Layout,
+    kind: Kind,
     top: Fields<'a>,
     /// The keys that any transformer has.
     transformer: Fields<'a>,
@@ -63,14 +80,26 @@ impl Config {
             let key = names.pick(safetensors, gguf);
             reader.holder(key).get::<f32>(key)
         };
-        let group_len = size("conv_group_size", 16)?;
-        if !shape.hidden.is_multiple_of(group_len) {
-            let needed = format!("a divisor of the hidden size, {}", shape.hidden);
-            return Err(reader.holder("conv_group_size").refuse("conv_group_size", needed).into());
-        }
+        let kernel = || -> Result<_> {
+            let (group_len, key) = (size("conv_group_size", 16)?, "conv_kernel_size");
+            if !shape.hidden.is_multiple_of(group_len) {
+                let needed = format!("a divisor of the hidden size, {}", shape.hidden);
+                return Err(reader
+                    .holder("conv_group_size")
+                    .refuse("conv_group_size", needed)
+                    .into());
+            }
+            Ok((
+                bounded(reader.holder(key), key, is_speculators.then_some(2), 1)?,
+                shape.hidden / group_len,
+            ))
+        };
+        let kernel = (reader.kind == Kind::DFlash2).then(kernel).transpose()?;
+        let logit_scale = number("output_multiplier", "logit_scale")?;
         Ok(Config {
+            kind: reader.kind,
             shape,
-            rope: Rope::read(keys, names, shape.head_dim)?,
+            rope: Rope::read(keys, names, shape.head_dim, None)?,
             masks: reader.masks(layers)?,
             taps: reader.taps(layers)?,
             block: bounded(
@@ -80,18 +109,26 @@ impl Config {
                 2,
             )?,
             mask_token: reader.mask_token()?,
-            kernel_taps: bounded(
-                reader.holder("conv_kernel_size"),
-                "conv_kernel_size",
-                is_speculators.then_some(2),
-                1,
-            )?,
-            kernel_groups: shape.hidden / group_len,
-            rank: size("selector_rank", 256)?,
+            first_row: usize::from(!reader.samples_from_anchor()?),
+            vocab: reader.draft_vocab()?,
+            kernel,
+            rank: match reader.kind {
+                Kind::DFlash => 0,
+                Kind::DFlash2 => size("selector_rank", 256)?,
+                Kind::DSpark => checkpoint
+                    .tensor(names.pick("markov_head.markov_w1.weight", "markov_w1.weight"))?
+                    .shape()
+                    .last()
+                    .map_or(1, |&rank| rank.max(1)),
+            },
             top_k: bounded(reader.holder("selector_top_k"), "selector_top_k", Some(16), 1)?
                 .min(target.vocab),
             embedding_scale: number("input_embedding_scale", "embedding_scale")?.unwrap_or(1.0),
-            logit_scale: number("output_multiplier", "logit_scale")?.unwrap_or(1.0),
+            logit_scale: logit_scale.unwrap_or(1.0),
+            target_scaling: target
+                .logit_scaling()
+                .filter(|_| logit_scale.is_none())
+                .unwrap_or((1.0, None)),
             logit_cap: number("final_logit_softcapping", "final_logit_softcapping")?
                 .filter(|&cap| cap > 0.0),
         })
@@ -110,42 +147,43 @@ impl<'a> Reader<'a> {
     fn new(checkpoint: &'a Checkpoint, target: &'a ModelConfig) -> Result<Self> {
         let top = checkpoint.config()?;
         // The speculators layout reuses z-lab's architecture name, so its own key is tried first.
-        let (layout, key, supported) = if checkpoint.is_gguf() {
-            (Layout::Gguf, "general.architecture", "dflash")
-        } else if top.has("speculators_model_type") {
-            (Layout::Speculators, "speculators_model_type", "dflash2")
-        } else {
-            (Layout::ZLab, "architectures", "DFlash2DraftModel")
+        let key = match top.has("speculators_model_type") {
+            _ if checkpoint.is_gguf() => "general.architecture",
+            true => "speculators_model_type",
+            false => "architectures",
         };
         let found = top.require::<Vec<&str>>(key)?;
-        let kind = match layout {
-            _ if !found.contains(&supported) => {
-                Some(format!("a `{}` model, by its `{key}`", found.join(", ")))
+        let (layout, kind) = match found.first().copied().unwrap_or_default() {
+            "dflash" if checkpoint.has_tensor("markov_w1.weight") => (Layout::Gguf, Kind::DSpark),
+            "dflash" if checkpoint.has_tensor("selector_hidden.weight") => {
+                (Layout::Gguf, Kind::DFlash2)
             }
-            Layout::Gguf if checkpoint.has_tensor("markov_w1.weight") => {
-                Some("a DSpark drafter".to_owned())
+            "dflash" if checkpoint.is_gguf() => (Layout::Gguf, Kind::DFlash),
+            "dflash" => (Layout::Speculators, Kind::DFlash),
+            "dflash2" => (Layout::Speculators, Kind::DFlash2),
+            "dspark" => (Layout::Speculators, Kind::DSpark),
+            "DFlashDraftModel" => (Layout::ZLab, Kind::DFlash),
+            "DFlash2DraftModel" => (Layout::ZLab, Kind::DFlash2),
+            "Qwen3DSparkModel" | "DSparkDraftModel" => (Layout::ZLab, Kind::DSpark),
+            "MuseGlimmerAssistantModel" => (Layout::Assistant, Kind::DFlash),
+            _ => {
+                let kind = format!("a `{}` model, by its `{key}`", found.join(", "));
+                return Err(DraftError::Kind { drafter: checkpoint.name().to_owned(), kind });
             }
-            Layout::Gguf if !checkpoint.has_tensor("selector_hidden.weight") => {
-                Some("a DFlash drafter".to_owned())
-            }
-            _ => None,
         };
-        if let Some(kind) = kind {
-            return Err(DraftError::Kind { drafter: checkpoint.name().to_owned(), kind });
-        }
         let (transformer, own) = match layout {
-            Layout::ZLab => (top.clone(), top.object("dflash_config")),
+            Layout::ZLab | Layout::Assistant => (top.clone(), top.object("dflash_config")),
             Layout::Speculators => (top.object("transformer_layer_config"), top.clone()),
             Layout::Gguf => (top.section("dflash"), top.section("dflash")),
         };
-        Ok(Reader { checkpoint, target, layout, top, transformer, own })
+        Ok(Reader { checkpoint, target, layout, kind, top, transformer, own })
     }
 
     fn holder(&self, key: &str) -> &Fields<'a> {
         if self.top.has(key) && !self.own.has(key) { &self.top } else { &self.own }
     }
 
-    /// Other drafters borrow DFlash2's name and add things to it.
+    /// Other drafters borrow these names and add things to them.
     fn refuse_variants(&self) -> Result<()> {
         const EXTRAS: [&str; 5] =
             ["value_scale", "hyper_connection", "kv_lora_rank", "lilicorr", "sink"];
@@ -155,19 +193,51 @@ impl<'a> Reader<'a> {
             if let Some((key, _)) =
                 set.find(|(key, _)| EXTRAS.iter().any(|extra| key.contains(extra)))
             {
-                return Err(keys.refuse(key, "absent: it is no part of DFlash2").into());
+                return Err(keys.refuse(key, "absent: this variant is not supported").into());
             }
         }
         if self.checkpoint.has_file("mask_embedding.pt") {
             let kind = "a variant with a mask_embedding.pt".to_owned();
             return Err(DraftError::Kind { drafter: self.checkpoint.name().to_owned(), kind });
         }
-        Ok(self.top.expect("sample_from_anchor", false)?)
+        Ok(self.holder("markov_head_type").expect("markov_head_type", "vanilla")?)
+    }
+
+    fn samples_from_anchor(&self) -> Result<bool> {
+        let (key, block) =
+            ("sample_from_anchor", self.holder("block_size").get::<usize>("block_size")?);
+        if self.kind != Kind::DSpark {
+            return Ok(self.holder(key).expect(key, false).map(|()| false)?);
+        }
+        // Without the key, the number of drafts that a block gives settles it.
+        let methods =
+            self.top.object("speculators_config").get::<&serde_json::Value>("proposal_methods")?;
+        let drafts = methods.and_then(|methods| methods[0]["speculative_tokens"].as_u64());
+        Ok(self
+            .holder(key)
+            .get(key)?
+            .unwrap_or(drafts.zip(block).is_none_or(|(drafts, block)| drafts as usize >= block)))
+    }
+
+    fn draft_vocab(&self) -> Result<usize> {
+        let listed =
+            self.checkpoint.tensor("d2t").ok().and_then(|tensor| tensor.shape().first().copied());
+        let (found, vocab) = (
+            self.top.get("draft_vocab_size")?.or(listed).unwrap_or(self.target.vocab),
+            self.target.vocab,
+        );
+        if found == 0 || found > vocab || (found < vocab && self.kind == Kind::DFlash2) {
+            return Err(self.misfit(
+                "draft_vocab_size".to_owned(),
+                found,
+                format!("has vocabulary size {vocab}"),
+            ));
+        }
+        Ok(found)
     }
 
     fn misfit(&self, field: String, found: impl std::fmt::Debug, target_has: String) -> DraftError {
-        let (drafter, target) = (self.checkpoint.name().to_owned(), self.target.name.clone());
-        DraftError::Misfit { drafter, target, field, found: format!("{found:?}"), target_has }
+        DraftError::misfit(self.checkpoint, self.target, &field, found, target_has)
     }
 
     fn check_sizes(&self) -> Result<()> {
@@ -177,7 +247,6 @@ impl<'a> Reader<'a> {
             (&self.transformer, hidden_key, hidden, "hidden size"),
             (&self.top, "target_hidden_size", hidden, "hidden size"),
             (&self.transformer, "vocab_size", vocab, "vocabulary size"),
-            (&self.top, "draft_vocab_size", vocab, "vocabulary size"),
             (self.holder("num_target_layers"), "num_target_layers", layers, "layer count"),
         ] {
             if let Some(found) = keys.get::<usize>(key)?.filter(|&found| found != needed) {
@@ -213,7 +282,7 @@ impl<'a> Reader<'a> {
 
     fn taps(&self, own_layers: usize) -> Result<Vec<usize>> {
         let (key, first) = match self.layout {
-            Layout::ZLab => ("target_layer_ids", 0),
+            Layout::ZLab | Layout::Assistant => ("target_layer_ids", 0),
             Layout::Speculators => ("aux_hidden_state_layer_ids", 1),
             Layout::Gguf => ("target_layers", 1),
         };
@@ -260,9 +329,11 @@ impl<'a> Reader<'a> {
                 kinds.map(|kinds| kinds.iter().map(|&kind| kind == "sliding_attention").collect()),
             )
         };
-        let in_use =
-            self.layout == Layout::Gguf || keys.get("use_sliding_window")?.unwrap_or(false);
+        let in_use = matches!(self.layout, Layout::Gguf | Layout::Assistant)
+            || keys.get("use_sliding_window")?.unwrap_or(false);
         let window = keys.get::<usize>(window_key)?.filter(|&window| in_use && window > 0);
+        // The assistant's reference sees one key more than its window.
+        let window = window.map(|window| window + usize::from(self.layout == Layout::Assistant));
         let first_sliding = keys.get("max_window_layers")?.unwrap_or(0);
         let sliding = pattern.unwrap_or_else(|| {
             (0..layers).map(|layer| window.is_some() && layer >= first_sliding).collect()
@@ -278,8 +349,13 @@ impl<'a> Reader<'a> {
         let mask = |sliding: bool| {
             let causal = match self.layout {
                 Layout::ZLab => self.top.get("is_causal")?.unwrap_or(sliding),
+                Layout::Assistant => false,
                 Layout::Speculators => {
-                    sliding && !self.top.get("sliding_window_non_causal")?.unwrap_or(true)
+                    sliding
+                        && !self
+                            .top
+                            .get("sliding_window_non_causal")?
+                            .unwrap_or(self.kind == Kind::DFlash2)
                 }
                 Layout::Gguf => keys.get("attention.causal")?.unwrap_or(false),
             };

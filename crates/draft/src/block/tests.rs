@@ -1,4 +1,4 @@
-//! Reading DFlash2's settings. The conformance suite checks its outputs, on every backend.
+//! Reading block drafters' settings. The conformance suite checks its outputs, on every backend.
 
 use blockdraft_backend::Reference;
 use blockdraft_testkit::{assert_refused, copy_of, edit_json, fixture};
@@ -43,7 +43,7 @@ fn a_misfit_is_refused_with_the_field_that_differs() {
         ("/block_size", json!(1_000_000), ["block_size", "from 2 to 256"]),
         ("/conv_group_size", json!(5), ["conv_group_size", "divisor"]),
         ("/transformer_layer_config/hidden_act", json!("gelu"), ["hidden_act", "silu"]),
-        ("/speculators_model_type", json!("dspark"), ["dspark", "only DFlash2"]),
+        ("/speculators_model_type", json!("eagle3"), ["eagle3", "not supported"]),
     ] {
         assert_refused(
             config_after(SPECULATORS, 6, |config| *config.pointer_mut(pointer).unwrap() = value),
@@ -59,7 +59,11 @@ fn a_misfit_is_refused_with_the_field_that_differs() {
     assert_refused(load("drafters/dflash2"), &["num_target_layers` is 8", "layer count 6"]);
     assert_refused(load("drafters/dflash2/model.gguf"), &["dflash.target_layers"]);
     assert_refused(load("drafters/dflash2-glimmer/model.gguf"), &["tokenizer.ggml.tokens"]);
-    assert_refused(load("llama"), &["LlamaForCausalLM"]);
+    assert_refused(load("glimmer"), &["tokenizer.json", "another vocabulary"]);
+    assert_refused(
+        crate::load_mtp(&mut Reference, &open("qwen3"), LoadOptions::default()),
+        &["no MTP head"],
+    );
 }
 
 #[test]

@@ -1,8 +1,11 @@
 //! Operations too light to be worth tuning, for the backends whose buffers are in host memory.
 //! Shared within this workspace; not part of the API.
 
+mod state;
+
 use blockdraft_verify::{Lattice, Sampler, Step, Tree, top_k};
 
+pub use self::state::State;
 use crate::{Layout, Result};
 
 /// Row-major activations.
@@ -79,13 +82,14 @@ pub fn copy_columns(out: &mut Buffer, x: &Buffer, part: usize, parts: usize) {
     }
 }
 
-pub fn rope_angles(out: &mut Buffer, frequencies: &[f32], layout: &Layout) {
-    for (out, (segment, node)) in out.fill(layout.rows(), 2 * frequencies.len()).zip(layout.nodes())
-    {
-        for (pair, frequency) in frequencies.iter().enumerate() {
-            // The product is in single precision, as it was when the models were trained.
-            let (sin, cos) = f64::from(segment.position(node) as f32 * frequency).sin_cos();
-            (out[pair], out[frequencies.len() + pair]) = (cos as f32, sin as f32);
+pub fn rope_angles(out: &mut Buffer, frequencies: &[f32], gain: f32, layout: &Layout) {
+    let (high, low) = frequencies.split_at(frequencies.len() / 2);
+    for (out, (segment, node)) in out.fill(layout.rows(), frequencies.len()).zip(layout.nodes()) {
+        for (pair, (&high_part, &low_part)) in high.iter().zip(low).enumerate() {
+            let (sin, cos) = (segment.position(node) as f64
+                * (f64::from(high_part) + f64::from(low_part)))
+            .sin_cos();
+            (out[pair], out[high.len() + pair]) = (gain * cos as f32, gain * sin as f32);
         }
     }
 }
@@ -98,6 +102,24 @@ pub fn rotate(head: &mut [f32], angles: &[f32]) {
     for ((a, b), (cos, sin)) in firsts.iter_mut().zip(seconds).zip(cosines.iter().zip(sines)) {
         (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
     }
+}
+
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+pub fn gate(out: &mut Buffer, gates: Option<&Buffer>) {
+    if let Some(gates) = gates {
+        assert_eq!(out.values().len(), gates.values().len(), "a gate for each value");
+        out.values_mut()
+            .iter_mut()
+            .zip(gates.values())
+            .for_each(|(value, &gate)| *value *= sigmoid(gate));
+    }
+}
+
+pub fn candidates(logits: &Buffer, k: usize) -> Vec<Vec<(u32, f32)>> {
+    (0..logits.rows).map(|row| top_k(logits.row(row), k)).collect()
 }
 
 pub fn convolve(

@@ -1,0 +1,184 @@
+//! Recurrent state on the card, and the launches of cuda/delta_net.cu.
+
+use blockdraft_backend::{DeltaNet, Layout, Result, StateShape, paths_to_leaves};
+use bytemuck::{Zeroable, cast_slice};
+
+use crate::Cuda;
+use crate::args::*;
+use crate::batch::Batch;
+use crate::buffer::Buffer;
+use crate::error::unsupported;
+use crate::kernels::Kernel;
+use crate::memory::Memory;
+use crate::queue::{Grid, Queue};
+
+/// The state of every recurrent layer of a model, for each sequence.
+pub struct State {
+    shape: StateShape,
+    sequences: Vec<Sequence>,
+    tables: Memory,
+    /// The shape, and the tables of the pass in hand.
+    args: DeltaArgs,
+}
+
+struct Sequence {
+    state: Memory,
+    notes: Memory,
+    /// Its part in the last pass.
+    run: DeltaRun,
+}
+
+fn steps_of(path: &[usize]) -> impl Iterator<Item = u32> {
+    path.iter().map(|&node| node as u32 | if node == 0 { STEP_RESTARTS } else { 0 })
+}
+
+impl State {
+    pub(crate) fn new(shape: StateShape) -> Result<State> {
+        let StateShape { key_dim, value_dim, taps, .. } = shape;
+        if !key_dim.is_multiple_of(4)
+            || key_dim > 128
+            || ![16, 32, 64, 128].contains(&value_dim)
+            || taps > MOST_TAPS as usize
+        {
+            return Err(unsupported(format!(
+                "recurrent heads of {key_dim} by {value_dim} with {taps} taps"
+            )));
+        }
+        let on_card = DeltaShape {
+            key_heads: shape.key_heads as i32,
+            key_dim: key_dim as i32,
+            value_heads: shape.value_heads as i32,
+            value_dim: value_dim as i32,
+            taps: taps as i32,
+            takes_turns: shape.takes_turns.into(),
+            channels: shape.channels() as i32,
+            state_len: shape.state_len() as i32,
+            note_len: shape.note_len() as i32,
+            unused: 0,
+        };
+        let args = DeltaArgs { shape: on_card, ..DeltaArgs::zeroed() };
+        Ok(State { shape, sequences: Vec::new(), tables: Memory::default(), args })
+    }
+
+    pub(crate) fn prepare(&mut self, queue: &mut Queue, layout: &Layout) -> Result<()> {
+        let (shape, mut runs, mut steps) = (&self.shape, Vec::new(), Vec::new());
+        for segment in layout.segments() {
+            while self.sequences.len() <= segment.sequence {
+                let state = Memory::new(
+                    &queue.device,
+                    4 * shape.layers * shape.state_len(),
+                    "recurrent state",
+                )?;
+                self.sequences.push(Sequence {
+                    state,
+                    notes: Memory::default(),
+                    run: DeltaRun::zeroed(),
+                });
+            }
+            let (sequence, paths, first_step) = (
+                &mut self.sequences[segment.sequence],
+                paths_to_leaves(&segment.tree),
+                steps.len(),
+            );
+            steps.extend(paths.iter().flat_map(|path| steps_of(path)));
+            // A kept chain needs its notes only within each layer.
+            let (notes, layers) = (
+                segment.tree.width() * shape.note_len(),
+                if segment.is_kept { 1 } else { shape.layers },
+            );
+            sequence.run = DeltaRun {
+                state: sequence.state.address(),
+                notes: sequence.notes.reserve(&queue.device, 4 * layers * notes)?,
+                layer_notes: if segment.is_kept { 0 } else { notes as i32 },
+                first_row: segment.first_row as i32,
+                committed: segment.committed as i32,
+                first_step: first_step as i32,
+                steps: (steps.len() - first_step) as i32,
+                is_chain: (paths.len() == 1).into(),
+                keeps: segment.is_kept.into(),
+                unused: 0,
+            };
+            runs.push(sequence.run);
+        }
+        [self.args.runs, self.args.steps] =
+            queue.upload(&mut self.tables, [cast_slice(&runs), cast_slice(&steps)])?;
+        Ok(())
+    }
+
+    fn walk(
+        &self,
+        queue: &mut Queue,
+        sequences: usize,
+        layers: usize,
+        args: DeltaArgs,
+    ) -> Result<()> {
+        let columns = DELTA_COLUMNS as usize;
+        let grid = Grid {
+            blocks: [self.shape.value_heads * self.shape.value_dim / columns, sequences, layers],
+            threads: [8 * columns, 1, 1],
+            shared_bytes: DELTA_SHARED_BYTES as usize,
+        };
+        queue.launch(Kernel::new("delta_net", "walk_states"), grid, args)
+    }
+}
+
+impl Cuda {
+    pub(crate) fn launch_delta_net(
+        &mut self,
+        out: &mut Buffer,
+        inputs: [&Buffer; 4],
+        weights: &DeltaNet<Self>,
+        (state, layer): (&State, usize),
+        batch: &Batch,
+    ) -> Result<()> {
+        let (shape, rows) = (&state.shape, batch.rows);
+        let (heads, columns) = (shape.value_heads, shape.value_heads * shape.value_dim);
+        assert!(layer < shape.layers, "layer {layer} of {}", shape.layers);
+        assert_eq!(
+            inputs.map(Buffer::shape),
+            [shape.channels(), columns, heads, heads].map(|len| (rows, len))
+        );
+        let [channels, gates, betas, decays] = inputs.map(Buffer::address);
+        let args = DeltaArgs {
+            tables: batch.tables,
+            out: out.reshape_rounded(&self.queue.device, rows, columns)?,
+            channels,
+            gates,
+            betas,
+            decays,
+            convolution: weights.convolution.address(shape.taps * shape.channels()),
+            decay: weights.decay.address(2 * heads),
+            gain: weights.norm.gain.address(shape.value_dim),
+            epsilon: weights.norm.epsilon,
+            layer: layer as i32,
+            ..state.args
+        };
+        let notes = Grid::new([rows, 2 * shape.key_heads + heads], 32);
+        self.queue.launch(Kernel::new("delta_net", "take_notes"), notes, args)?;
+        state.walk(&mut self.queue, batch.segments.len(), 1, args)?;
+        self.queue.launch(
+            Kernel::new("delta_net", "gate_heads"),
+            Grid::over_steps(rows, columns),
+            args,
+        )
+    }
+
+    pub(crate) fn launch_state_commit(
+        &mut self,
+        state: &State,
+        sequence: usize,
+        path: &[usize],
+    ) -> Result<()> {
+        let (last, steps) = (state.sequences[sequence].run, Vec::from_iter(steps_of(path)));
+        let width = last.layer_notes as usize / state.shape.note_len();
+        assert!(
+            path.first() == Some(&0) && path.iter().all(|&node| node < width),
+            "a path of the last tree"
+        );
+        let run = DeltaRun { first_step: 0, steps: steps.len() as i32, keeps: 1, ..last };
+        let [runs, steps] = self
+            .queue
+            .upload(&mut self.scratch.tables, [bytemuck::bytes_of(&run), cast_slice(&steps)])?;
+        state.walk(&mut self.queue, 1, state.shape.layers, DeltaArgs { runs, steps, ..state.args })
+    }
+}

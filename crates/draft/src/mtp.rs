@@ -1,0 +1,215 @@
+//! Qwen3.5's built-in head for multi-token prediction: one more layer, which drafts a token a pass.
+//!
+//! A row pairs a hidden state with the token after it. So the target's newest state waits for the
+//! anchor, and each further draft pairs the head's own output with the draft before.
+
+use blockdraft_backend::{Backend, Layout, Norm, Rotation};
+use blockdraft_formats::Checkpoint;
+use blockdraft_models::parts::{Layer, Mixer, Names, Pass, Scratch, Weights};
+use blockdraft_models::{LoadOptions, ModelConfig, Target};
+use blockdraft_verify::{Lattice, Tree};
+
+use crate::error::Result;
+use crate::{Accepted, Anchor, DraftError, Drafter, stepwise};
+
+/// The head is trained for a few steps, and each costs a reading of the output matrix.
+const DEPTH: usize = 7;
+
+pub(crate) struct Mtp<B: Backend> {
+    taps: [usize; 1],
+    /// Over the token's embedding, the state and the output.
+    norms: [Norm<B>; 3],
+    join: B::Matrix,
+    layer: Layer<B>,
+    pass: Pass<B>,
+    scratch: Scratch<B::Buffer>,
+    buffers: Buffers<B::Buffer>,
+    /// Each sequence's newest state, if it has any tokens.
+    newest: Vec<(bool, B::Buffer)>,
+}
+
+#[derive(Default)]
+struct Buffers<Buffer> {
+    states: Buffer,
+    normed: Buffer,
+    joined: Buffer,
+    residual: Buffer,
+    logits: Buffer,
+}
+
+/// The name of the head's first matrix, if `checkpoint` has the head.
+pub(crate) fn find(checkpoint: &Checkpoint) -> Option<&str> {
+    let mut names = checkpoint.tensors().map(|tensor| tensor.name());
+    names.find(|&name| name == "mtp.fc.weight" || name.ends_with(".nextn.eh_proj.weight"))
+}
+
+impl<B: Backend> Mtp<B> {
+    pub(crate) fn load(
+        b: &mut B,
+        checkpoint: &Checkpoint,
+        target: &ModelConfig,
+        options: LoadOptions,
+    ) -> Result<Self> {
+        let join = find(checkpoint)
+            .ok_or_else(|| DraftError::NoMtp { model: checkpoint.name().to_owned() })?;
+        let (config, names) = (ModelConfig::read(checkpoint)?, Names::of(checkpoint));
+        for (field, found, needed) in [
+            ("hidden_size", config.hidden, target.hidden),
+            ("vocab_size", config.vocab, target.vocab),
+        ] {
+            if found != needed {
+                return Err(DraftError::misfit(
+                    checkpoint,
+                    target,
+                    field,
+                    found,
+                    format!("has {needed}"),
+                ));
+            }
+        }
+        let (hidden, layer_names) =
+            (config.hidden, names.layer("mtp.", if names.is_gguf() { config.layers } else { 0 }));
+        let mut weights = Weights::new(b, checkpoint, options.quantization).with_offset_norms(true);
+        let mut norm = |long: &str, short: &str| {
+            let name = if names.is_gguf() {
+                layer_names.weight("", &format!("nextn.{short}"))
+            } else {
+                format!("mtp.{long}.weight")
+            };
+            weights.norm(&name, hidden, config.layer.epsilon)
+        };
+        let norms = [
+            norm("pre_fc_norm_embedding", "enorm")?,
+            norm("pre_fc_norm_hidden", "hnorm")?,
+            norm("norm", "shared_head_norm")?,
+        ];
+        let (join, layer) = (
+            weights.matrix(join, [hidden, 2 * hidden])?,
+            config.load_mtp_layer(&mut weights, &layer_names)?,
+        );
+        let rotation = Rotation::new(b, &config.rope.frequencies(), config.rope.gain)?;
+        let pass = Pass::new(b, config.layer.kv_shape(1, options.kv), None, Some(rotation))?;
+        let (scratch, buffers, newest) = Default::default();
+        Ok(Mtp { taps: [target.layers - 1], norms, join, layer, pass, scratch, buffers, newest })
+    }
+
+    /// Starts a pass over a chain of `tokens`, which picks `rows`.
+    fn begin(&mut self, b: &mut B, sequence: usize, tokens: &[u32], rows: &[usize]) -> Result<()> {
+        let mut layout = Layout::new();
+        self.pass.cache.place(&mut layout, sequence, Tree::chain(tokens));
+        layout.pick(rows.iter().copied());
+        Ok(self.pass.begin(b, &layout)?)
+    }
+
+    /// Sets the residual from the pass's tokens and `buffers.states`.
+    fn join(&mut self, b: &mut B, target: &Target<'_, B>) -> Result<()> {
+        let Buffers { states, normed, joined, residual, .. } = &mut self.buffers;
+        b.embed(residual, target.embedding, 1.0, &self.pass.batch)?;
+        for (part, x) in [&*residual, states].into_iter().enumerate() {
+            b.rms_norm(normed, x, &self.norms[part])?;
+            b.copy_columns(joined, normed, part, 2)?;
+        }
+        Ok(b.project(joined, &mut [(&self.join, residual)])?)
+    }
+
+    /// Caches the pass's `rows` rows. As there is one layer, that needs no attention.
+    fn remember(
+        &mut self,
+        b: &mut B,
+        target: &Target<'_, B>,
+        sequence: usize,
+        rows: usize,
+    ) -> Result<()> {
+        self.join(b, target)?;
+        b.rms_norm(&mut self.buffers.normed, &self.buffers.residual, &self.layer.norms[0])?;
+        if let Mixer::Attention(attention, _) = &self.layer.mixer {
+            attention.remember(b, &self.buffers.normed, &mut self.pass, &mut self.scratch)?;
+        }
+        Ok(self.pass.cache.commit(b, sequence, &Vec::from_iter(0..rows))?)
+    }
+
+    /// The candidates after `token`, which follows `buffers.states`. Those become the head's output.
+    fn step(
+        &mut self,
+        b: &mut B,
+        target: &Target<'_, B>,
+        sequence: usize,
+        token: u32,
+    ) -> Result<Vec<(u32, f32)>> {
+        self.begin(b, sequence, &[token], &[])?;
+        self.join(b, target)?;
+        let Buffers { states, normed, residual, logits, .. } = &mut self.buffers;
+        self.layer.forward(b, residual, normed, (&mut self.pass, None), &mut self.scratch)?;
+        self.pass.cache.commit(b, sequence, &[0])?;
+        b.rms_norm(states, residual, &self.norms[2])?;
+        b.project(states, &mut [(target.head, logits)])?;
+        Ok(b.candidates(logits, stepwise::CANDIDATES)?.remove(0))
+    }
+}
+
+impl<B: Backend> Drafter<B> for Mtp<B> {
+    fn taps(&self) -> &[usize] {
+        &self.taps
+    }
+
+    fn depth(&self) -> usize {
+        DEPTH
+    }
+
+    fn extend(
+        &mut self,
+        b: &mut B,
+        target: &Target<'_, B>,
+        accepted: &[Accepted<'_>],
+    ) -> Result<()> {
+        for &Accepted { sequence, tokens, rows } in accepted {
+            self.newest.resize_with(self.newest.len().max(sequence + 1), Default::default);
+            if self.newest[sequence].0 {
+                b.copy_columns(&mut self.buffers.states, &self.newest[sequence].1, 0, 1)?;
+                self.begin(b, sequence, &tokens[..1], &[])?;
+                self.remember(b, target, sequence, 1)?;
+            }
+            let (last, earlier) = rows.split_last().expect("at least one token is accepted");
+            if !earlier.is_empty() {
+                self.begin(b, sequence, &tokens[1..], earlier)?;
+                b.pick_rows(&mut self.buffers.states, target.features, &self.pass.batch)?;
+                self.remember(b, target, sequence, earlier.len())?;
+            }
+            self.begin(b, sequence, &tokens[..1], &[*last])?;
+            b.pick_rows(&mut self.newest[sequence].1, target.features, &self.pass.batch)?;
+            self.newest[sequence].0 = true;
+        }
+        Ok(())
+    }
+
+    /// Only the newest state is at hand, so it cannot go back.
+    fn truncate(&mut self, sequence: usize, len: usize) -> usize {
+        let Some((has_tokens @ true, _)) = self.newest.get_mut(sequence) else { return 0 };
+        let held = self.pass.cache.len(sequence) + 1;
+        *has_tokens = len >= held;
+        if *has_tokens { held } else { self.pass.cache.truncate(sequence, 0) }
+    }
+
+    fn draft(
+        &mut self,
+        b: &mut B,
+        target: &Target<'_, B>,
+        anchors: &[Anchor<'_>],
+        depth: usize,
+    ) -> Result<Vec<Lattice>> {
+        let draft_one = |anchor: &Anchor<'_>| {
+            let Some((true, newest)) = self.newest.get(anchor.sequence) else {
+                return Ok(Lattice::new());
+            };
+            b.copy_columns(&mut self.buffers.states, newest, 0, 1)?;
+            let context = self.pass.cache.len(anchor.sequence);
+            let lattice = stepwise::lattice(anchor, depth.min(DEPTH), |chain| {
+                self.step(b, target, anchor.sequence, chain[chain.len() - 1])
+            });
+            // Even accepted drafts come again, with the target's own states.
+            self.pass.cache.truncate(anchor.sequence, context);
+            lattice
+        };
+        anchors.iter().map(draft_one).collect()
+    }
+}

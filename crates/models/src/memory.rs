@@ -1,0 +1,99 @@
+//! What a model remembers of its sequences: keys and values, with or without a window, and
+//! recurrent state.
+
+use blockdraft_backend::{Backend, KvFormat, Layout, Rotation};
+
+use crate::architectures::Architecture;
+use crate::error::Result;
+use crate::parts::Pass;
+use crate::{Input, Logits, ModelConfig};
+
+pub(crate) struct Memory<B: Backend> {
+    pub(crate) full: Pass<B>,
+    pub(crate) windowed: Option<Pass<B>>,
+    pub(crate) state: Option<B::State>,
+    /// Whether each sequence's last tree was kept as it ran.
+    kept: Vec<bool>,
+}
+
+impl<B: Backend> Memory<B> {
+    pub(crate) fn new(
+        b: &mut B,
+        config: &ModelConfig,
+        kv: KvFormat,
+        rotation: Rotation<B>,
+    ) -> Result<Self> {
+        let full_layers = (0..config.layers).filter(|&layer| config.pattern.is_full(layer)).count();
+        let (others, shape) =
+            (config.layers - full_layers, |layers: usize| config.layer.kv_shape(layers.max(1), kv));
+        let (mut rotation, mut windowed, mut state) = (Some(rotation), None, None);
+        match config.architecture {
+            Architecture::Glimmer(settings) => {
+                windowed =
+                    Some(Pass::new(b, shape(others), Some(settings.window), rotation.take())?);
+            }
+            Architecture::Qwen35(mut shape) if others > 0 => {
+                shape.layers = others;
+                state = Some(b.state(shape)?);
+            }
+            _ => {}
+        }
+        Ok(Memory {
+            full: Pass::new(b, shape(full_layers), None, rotation)?,
+            windowed,
+            state,
+            kept: Vec::new(),
+        })
+    }
+
+    fn passes(&mut self) -> impl Iterator<Item = &mut Pass<B>> {
+        self.windowed.iter_mut().chain([&mut self.full])
+    }
+
+    pub(crate) fn begin(&mut self, b: &mut B, inputs: &[Input<'_>]) -> Result<()> {
+        let mut layout = Layout::new();
+        for pass in self.passes() {
+            layout = Layout::new();
+            for &Input { sequence, tree, logits, is_kept } in inputs {
+                let first = pass.cache.place(&mut layout, sequence, tree.clone());
+                let end = first + tree.width();
+                layout.pick(match logits {
+                    Logits::None => end..end,
+                    Logits::Last => end - 1..end,
+                    Logits::All => first..end,
+                });
+                if is_kept {
+                    layout.keep_last();
+                }
+            }
+            pass.begin(b, &layout)?;
+        }
+        for input in inputs {
+            self.kept.resize(self.kept.len().max(input.sequence + 1), false);
+            self.kept[input.sequence] = input.is_kept;
+        }
+        Ok(self.state.as_mut().map_or(Ok(()), |state| b.prepare_state(state, &layout))?)
+    }
+
+    pub(crate) fn commit(&mut self, b: &mut B, sequence: usize, path: &[usize]) -> Result<()> {
+        self.passes().try_for_each(|pass| pass.cache.commit(b, sequence, path))?;
+        let is_done = std::mem::take(&mut self.kept[sequence]) || path.is_empty();
+        Ok(self
+            .state
+            .as_mut()
+            .filter(|_| !is_done)
+            .map_or(Ok(()), |state| b.commit_state(state, sequence, path))?)
+    }
+
+    pub(crate) fn truncate(&mut self, sequence: usize, len: usize) -> usize {
+        // Recurrent state cannot go back, and a kept tree that was never committed has moved it on.
+        let is_ahead = self.kept.get_mut(sequence).is_some_and(std::mem::take)
+            || len < self.full.cache.len(sequence);
+        let len = if self.state.is_some() && is_ahead { 0 } else { len };
+        self.passes().fold(len, |len, pass| pass.cache.truncate(sequence, len))
+    }
+
+    pub(crate) fn cache_bytes(&self) -> usize {
+        self.windowed.iter().chain([&self.full]).map(|pass| pass.cache.bytes()).sum()
+    }
+}

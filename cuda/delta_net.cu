@@ -1,0 +1,161 @@
+// Gated DeltaNet, as crates/backend/src/recurrent.rs defines it, with that file's state and notes.
+//
+// A tree is verified by walking from the committed state to each leaf in registers, and a commit
+// walks the accepted path again with the same code. Only a kept chain or a commit writes the state.
+#include "activations.cuh"
+
+constexpr int MOST_DIM = 128, COLUMN_LANES = 8, STAGED_STEPS = 16;
+
+DEVICE int key_channels(const DeltaShape& s) { return s.key_heads * s.key_dim; }
+
+// Convolves and scales one head of a row, and notes it. The grid is (rows, heads of all three kinds),
+// and a block is one warp, with four channels for each lane.
+KERNEL(take_notes, DeltaArgs, WARP, 1) {
+    begin_kernel();
+    const DeltaShape& s = a.shape;
+    const RowInfo row = a.tables.rows[blockIdx.x];
+    const DeltaRun run = a.runs[row.segment];
+    const int head = blockIdx.y, value_head = head - 2 * s.key_heads, at = 4 * lane_id();
+    const int channel = at + (value_head < 0 ? head * s.key_dim : 2 * key_channels(s) + value_head * s.value_dim);
+    const bool exists = at < (value_head < 0 ? s.key_dim : s.value_dim);
+    Ptr<float> note = run.notes + ((u64)a.layer * run.layer_notes + (u64)row.node * s.note_len);
+    Ptr<const float> history = run.state + ((u64)(a.layer + 1) * s.state_len - s.taps * s.channels);
+
+    Floats4 x[MOST_TAPS] = {}, weights[MOST_TAPS] = {}, sum = {};
+    UNROLL for (int back = 0; back < MOST_TAPS; back++) {
+        const int depth = row.position - run.committed - back;
+        if (!exists || back >= s.taps || back > row.position) continue;
+        Ptr<const float> from = history + (row.position - back) % s.taps * s.channels;
+        if (depth >= 0) {
+            const int node = run.is_chain ? depth : (int)a.tables.lists[row.lineage + depth];
+            from = a.channels + (u64)(run.first_row + node) * s.channels;
+        }
+        x[back] = as<const Floats4>(from + channel)[0];
+        weights[back] = as<const Floats4>(a.convolution + ((s.taps - 1 - back) * s.channels + channel))[0];
+    }
+    if (value_head >= 0 && lane_id() == 0) {
+        const int index = blockIdx.x * s.value_heads + value_head;
+        const float rate = a.decays[index] + a.decay[s.value_heads + value_head];
+        note[2 * s.channels + value_head] = expf(a.decay[value_head] * (rate > 20.0f ? rate : log1pf(expf(rate))));
+        note[2 * s.channels + s.value_heads + value_head] = sigmoid(a.betas[index]);
+    }
+    float squares = 0.0f;
+    UNROLL for (int i = 0; i < 4; i++) {
+        UNROLL for (int back = 0; back < MOST_TAPS; back++) sum.at[i] = fmaf(weights[back].at[i], x[back].at[i], sum.at[i]);
+        sum.at[i] = silu(sum.at[i]);
+        squares = fmaf(sum.at[i], sum.at[i], squares);
+    }
+    squares = (reduce_lanes(squares, Sum()) + 1e-6f) * (head < s.key_heads ? (float)s.key_dim : 1.0f);
+    UNROLL for (int i = 0; i < 4; i++) sum.at[i] *= value_head < 0 ? 1.0f / sqrtf(squares) : 1.0f;
+    if (!exists) return;
+    as<Floats4>(note + channel)[0] = x[0];
+    as<Floats4>(note + (s.channels + channel))[0] = sum;
+}
+
+// What a block needs of one node.
+struct Staged {
+    Floats4 query[MOST_DIM / 4], key[MOST_DIM / 4];
+    float values[DELTA_COLUMNS], decay, beta;
+    int step, unused;
+};
+static_assert(STAGED_STEPS * sizeof(Staged) == DELTA_SHARED_BYTES, "args.h has the size");
+
+// The grid is (runs of columns of each value head, sequences, layers from `a.layer`). On the card a
+// head's state is [column][key channel], and 8 lanes share a column, 16 channels each.
+KERNEL(walk_states, DeltaArgs, DELTA_COLUMNS * COLUMN_LANES, 1) {
+    begin_kernel();
+    const DeltaShape& s = a.shape;
+    const DeltaRun run = a.runs[blockIdx.y];
+    const int layer = a.layer + blockIdx.z, runs = s.value_dim / DELTA_COLUMNS, head = blockIdx.x / runs;
+    const int first_column = head * s.value_dim + blockIdx.x % runs * DELTA_COLUMNS;
+    const int own = threadIdx.x / COLUMN_LANES, part = threadIdx.x % COLUMN_LANES, lane = lane_id();
+    const int key_head = s.takes_turns ? head % s.key_heads : head / (s.value_heads / s.key_heads);
+    Ptr<float> state = run.state + (u64)layer * s.state_len;
+    Ptr<const float> notes = run.notes + (u64)layer * run.layer_notes;
+    Ptr<Floats4> column = as<Floats4>(state + (first_column + own) * s.key_dim);
+    Ptr<Staged> staged = as<Staged>(shared_memory());
+
+    constexpr int QUADS = MOST_DIM / 4 / COLUMN_LANES;
+    Floats4 committed[QUADS] = {}, now[QUADS] = {};
+    UNROLL for (int j = 0; j < QUADS; j++) {
+        if (run.committed > 0 && 4 * (j * COLUMN_LANES + part) < s.key_dim) committed[j] = column[j * COLUMN_LANES + part];
+    }
+    NO_UNROLL for (int first = 0; first < run.steps; first += STAGED_STEPS) {
+        const int count = min(STAGED_STEPS, run.steps - first);
+        constexpr int WARPS = DELTA_COLUMNS * COLUMN_LANES / WARP;
+        int steps[STAGED_STEPS / WARPS];
+        UNROLL for (int j = 0; j < STAGED_STEPS / WARPS; j++) {
+            steps[j] = a.steps[run.first_step + first + min(j * WARPS + (int)threadIdx.x / WARP, count - 1)];
+        }
+        sync_block();
+        UNROLL for (int j = 0; j < STAGED_STEPS / WARPS; j++) {
+            const int i = j * WARPS + threadIdx.x / WARP;
+            if (i >= count) continue;
+            Ptr<const float> note = notes + ((u64)(steps[j] & ~STEP_RESTARTS) * s.note_len + s.channels);
+            Ptr<u8> to = as<u8>(staged + i);
+            const bool exists = 4 * lane < s.key_dim;
+            Ptr<const float> query = note + (key_head * s.key_dim + (exists ? 4 * lane : 0));
+            copy_or_zero<16>(to + 16 * lane, as<const u8>(query), exists);
+            copy_or_zero<16>(to + (4 * MOST_DIM + 16 * lane), as<const u8>(query + key_channels(s)), exists);
+            const int scalar = lane < DELTA_COLUMNS ? 2 * key_channels(s) + first_column + lane
+                                                    : s.channels + (lane - DELTA_COLUMNS) * s.value_heads + head;
+            if (lane < DELTA_COLUMNS + 2) copy_or_zero<4>(to + (8 * MOST_DIM + 4 * lane), as<const u8>(note + scalar), true);
+            if (lane == 0) staged[i].step = steps[j];
+        }
+        commit_copies();
+        wait_for_copies<0>();
+        sync_block();
+
+        NO_UNROLL for (int i = 0; i < count; i++) {
+            const Staged& node = staged[i];
+            if (node.step & STEP_RESTARTS) {
+                UNROLL for (int j = 0; j < QUADS; j++) now[j] = committed[j];
+            }
+            Floats4 keys[QUADS], recalled = {}, y = {};
+            UNROLL for (int j = 0; j < QUADS; j++) {
+                keys[j] = node.key[j * COLUMN_LANES + part];
+                UNROLL for (int k = 0; k < 4; k++) recalled.at[k] = fmaf(keys[j].at[k], now[j].at[k], recalled.at[k]);
+            }
+            auto total = [](Floats4 x) { return reduce_lanes<COLUMN_LANES>((x.at[0] + x.at[1]) + (x.at[2] + x.at[3]), Sum()); };
+            const float decay = node.decay, delta = node.beta * fmaf(-decay, total(recalled), node.values[own]);
+            UNROLL for (int j = 0; j < QUADS; j++) {
+                const Floats4 query = node.query[j * COLUMN_LANES + part];
+                UNROLL for (int k = 0; k < 4; k++) {
+                    now[j].at[k] = fmaf(keys[j].at[k], delta, decay * now[j].at[k]);
+                    y.at[k] = fmaf(query.at[k], now[j].at[k], y.at[k]);
+                }
+            }
+            const float output = total(y);
+            const int row = run.first_row + (node.step & ~STEP_RESTARTS);
+            if (a.out.values && part == 0) a.out.values[(u64)row * a.out.columns + first_column + own] = output;
+        }
+    }
+    if (!run.keeps) return;
+
+    UNROLL for (int j = 0; j < QUADS; j++) {
+        if (4 * (j * COLUMN_LANES + part) < s.key_dim) column[j * COLUMN_LANES + part] = now[j];
+    }
+    Ptr<float> history = state + (s.state_len - s.taps * s.channels);
+    const int quads = s.channels / 4, first = max(0, run.steps - s.taps);
+    for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < (run.steps - first) * quads; i += gridDim.x * blockDim.x) {
+        const int depth = first + i / quads, node = a.steps[run.first_step + depth] & ~STEP_RESTARTS;
+        as<Floats4>(history + (run.committed + depth) % s.taps * s.channels)[i % quads] =
+            as<const Floats4>(notes + (u64)node * s.note_len)[i % quads];
+    }
+}
+
+// Normalises and gates each head of the output, in place. The grid is (rows, runs of 256 columns).
+KERNEL(gate_heads, DeltaArgs, ROUNDED_STEP / 4, 1) {
+    begin_kernel();
+    const int row = blockIdx.x, column = blockIdx.y * ROUNDED_STEP + 4 * threadIdx.x, d = a.shape.value_dim;
+    Floats4 quad = load_quad(a.out.values, a.out.columns, row, column);
+    const Floats4 gate = load_quad(a.gates, a.out.columns, row, column), gain = load_quad(a.gain, d, 0, column % d);
+    float squares = 0.0f;
+    UNROLL for (int i = 0; i < 4; i++) squares = fmaf(quad.at[i], quad.at[i], squares);
+    for (int mask = 1; mask < d / 4; mask *= 2) squares += shuffle_xor(squares, mask);
+    const float scale = 1.0f / sqrtf(squares / (float)d + a.epsilon);
+    UNROLL for (int i = 0; i < 4; i++) {
+        quad.at[i] = column < a.out.columns ? quad.at[i] * scale * gain.at[i] * silu(gate.at[i]) : 0.0f;
+    }
+    store_activations(a.out, row, column, quad);
+}

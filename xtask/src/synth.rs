@@ -1,0 +1,34 @@
+//! `cargo xtask synth`
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use blockdraft_quant::Format;
+use blockdraft_testkit::RealModel;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// qwen3.8-27b or glimmer-30b.
+    model: RealModel,
+    /// The file to write. It must not exist.
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    /// Write the model's DFlash2 drafter in its place.
+    #[arg(long)]
+    drafter: bool,
+    /// The format of the matrices.
+    #[arg(long, default_value = "q4_k")]
+    format: Format,
+}
+
+pub(crate) fn run(&Args { model, ref out, drafter, format }: &Args) -> Result<()> {
+    anyhow::ensure!(!out.exists(), "{} exists already", out.display());
+    let file = if drafter {
+        model.drafter(model.sizes(), format)
+    } else {
+        model.target(model.sizes(), format)
+    };
+    file.write(out).with_context(|| format!("cannot write {}", out.display()))?;
+    println!("{} ({:.2} GB)", out.display(), out.metadata()?.len() as f64 / 1e9);
+    Ok(())
+}
