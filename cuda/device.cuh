@@ -70,7 +70,8 @@ DEVICE u64 double_bits(double value) { return __double_as_longlong(value); }
 DEVICE int round_to_int(float value) { return __float2int_rn(value); }
 DEVICE int leading_zeros(u32 value) { return __clz(value); }
 
-// Each nibble of `selector`, from 0 to 7, picks a byte of `low` and `high`.
+// Each of the low four nibbles of `selector` picks a byte of `low` and `high` with three bits. If
+// its top bit is set, it gives eight copies of that byte's top bit instead.
 DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
     u32 picked;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selector));

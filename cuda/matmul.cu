@@ -52,6 +52,7 @@ DEVICE void add_quantized(Floats4 (&sums)[GROUPS], Ptr<const u8> record, Ptr<con
             }
         }
     }
+    if constexpr (F::HAS_SECOND_TERM) add_quantized<typename F::SecondTerm>(sums, record, x);
 }
 
 // What the tensor cores drop from a float.
@@ -222,6 +223,23 @@ template <class F, int GROUPS> DEVICE void matmul(const MatmulArgs& a) {
     finish(a, sums);
 }
 
+// This lane's four of the sixteen weights of `output` that `sixteen` numbers.
+template <class F> DEVICE Floats4 decode_quantized(Ptr<const u8> record, int output, int sixteen) {
+    const bool lower = output >= 8;
+    const typename F::LaneCodes codes(record);
+    const typename F::Scales scales(record + F::SCALES, output);
+    u32 word = lower ? codes.operand(2 * sixteen + 1) : codes.operand(2 * sixteen);
+    float scale = scales.at(sixteen * 16 / F::Scales::GROUP) * (lower ? F::unit(1) : F::unit(0));
+    Floats4 quad;
+    UNROLL for (int i = 0; i < 4; i++) {
+        u8 code = word >> 8 * i;
+        quad.at[i] = scale * (F::CENTRED ? (float)(signed char)code : (float)code);
+        if constexpr (F::Scales::HAS_MINS) quad.at[i] += scales.mins(sixteen / 4).at[sixteen / 2 % 2];
+        if constexpr (F::HAS_SECOND_TERM) quad.at[i] += decode_quantized<typename F::SecondTerm>(record, output, sixteen).at[i];
+    }
+    return quad;
+}
+
 // The grid is (rows, steps), and a block is one warp, of which four lanes hold the wanted output.
 template <class F> DEVICE void decode_rows(const DecodeArgs& a) {
     begin_kernel();
@@ -235,15 +253,7 @@ template <class F> DEVICE void decode_rows(const DecodeArgs& a) {
         if constexpr (F::IS_FLOAT) {
             quad = lower ? F::values(record, sixteen, 1) : F::values(record, sixteen, 0);
         } else {
-            const typename F::LaneCodes codes(record);
-            const typename F::Scales scales(record + F::SCALES, id % TILE_OUTPUTS);
-            u32 word = lower ? codes.operand(2 * sixteen + 1) : codes.operand(2 * sixteen);
-            float scale = scales.at(sixteen * 16 / F::Scales::GROUP) * (lower ? F::unit(1) : F::unit(0));
-            UNROLL for (int i = 0; i < 4; i++) {
-                u8 code = word >> 8 * i;
-                quad.at[i] = scale * (F::CENTRED ? (float)(signed char)code : (float)code);
-                if constexpr (F::Scales::HAS_MINS) quad.at[i] += scales.mins(sixteen / 4).at[sixteen / 2 % 2];
-            }
+            quad = decode_quantized<F>(record, id % TILE_OUTPUTS, sixteen);
         }
         UNROLL for (int i = 0; i < 4; i++) quad.at[i] *= a.scale;
         store_quad(a.out.values, a.out.columns, row, step * F::STEP + sixteen * 16 + 4 * t, quad);

@@ -16,8 +16,9 @@ pub(crate) struct ModelArgs {
     /// The drafter: auto (the bundled one, if it was trained for this model), none, bundled, a path or a hub id.
     #[arg(long, value_name = "DRAFTER")]
     draft: Vec<String>,
-    /// Quantize float weights on load: none, q8_0, q4_0, q4_1, q5_0, q5_1, q4_k, q5_k, q6_k, f16 or
-    /// bf16 [default: q8_0 for safetensors; a GGUF stays as it is]
+    /// Quantize float weights on load: none, q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k,
+    /// q6_k, iq3_s, iq4_nl, iq4_xs, mxfp4, nvfp4, f16 or bf16 [default: q8_0 for safetensors; a GGUF
+    /// stays as it is]
     #[arg(long, value_name = "FORMAT", value_parser = quantization)]
     quant: Option<Quantization>,
     /// The format of the KV cache: f32, f16 or q8_0.

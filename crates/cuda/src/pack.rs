@@ -1,4 +1,4 @@
-//! Repacks weights into the records that cuda/weights.cuh describes, without loss or growth.
+//! Repacks weights into the records that cuda/weights.cuh describes, without loss.
 
 use blockdraft_backend::Result;
 use blockdraft_quant::Format::{self, *};
@@ -18,6 +18,20 @@ enum Scales {
     HalvesAndMins,
     SixBitsAndMins,
     Bytes,
+    NibblesAndMins,
+    SixBitsPer16,
+    SixBitsPer32,
+    Exponents,
+    ByteFloats,
+}
+
+#[derive(Clone, Copy)]
+enum Codes {
+    Unsigned,
+    /// Centred codes, which become two's complement.
+    Signed,
+    /// The nibble that `TableCodes` wants for each code.
+    Table([u8; 16]),
 }
 
 /// How a format's weights lie on the card.
@@ -25,19 +39,34 @@ enum Scales {
 pub(crate) struct Packing {
     pub(crate) format: Format,
     scales: Scales,
+    codes: Codes,
 }
 
 impl Packing {
     pub(crate) fn of(format: Format) -> Result<Packing> {
         let scales = match format {
             F32 | F16 | BF16 => Scales::None,
-            Q8_0 | Q4_0 | Q5_0 => Scales::Halves,
+            Q8_0 | Q4_0 | Q5_0 | IQ4_NL => Scales::Halves,
             Q4_1 | Q5_1 => Scales::HalvesAndMins,
             Q4_K | Q5_K => Scales::SixBitsAndMins,
             Q6_K => Scales::Bytes,
+            Q2_K => Scales::NibblesAndMins,
+            Q3_K => Scales::SixBitsPer16,
+            IQ3_S | IQ4_XS => Scales::SixBitsPer32,
+            MXFP4 => Scales::Exponents,
+            NVFP4 => Scales::ByteFloats,
             _ => return Err(unsupported(format!("weights in {format}"))),
         };
-        Ok(Packing { format, scales })
+        let codes = match (format, format.levels()) {
+            (Q2_K | Q4_1 | Q5_1 | Q4_K | Q5_K, _) => Codes::Unsigned,
+            // IQ3_S's levels are evenly spaced, which `OddCodes` unpacks faster than a table.
+            (IQ3_S, _) | (_, None) => Codes::Signed,
+            (_, Some(levels)) => Codes::Table(levels.map(|level| {
+                let first = levels.iter().take_while(|&&other| other != level).count() as u8;
+                first / 2 + first % 2 * 8
+            })),
+        };
+        Ok(Packing { format, scales, codes })
     }
 
     /// The inputs in a step.
@@ -51,7 +80,7 @@ impl Packing {
     }
 
     pub(crate) fn record_bytes(self) -> usize {
-        TILE * self.format.bytes_for(self.step())
+        TILE * self.format.packed_bytes_for(self.step())
     }
 
     /// Writes one output's `row`, as a file has it, into its tile's zeroed `records`.
@@ -59,6 +88,8 @@ impl Packing {
         let steps = row.chunks(self.format.bytes_for(self.step()));
         for (bytes, record) in steps.zip(records.chunks_mut(self.record_bytes())) {
             match self.format.bits() {
+                2 => self.pack_blocks::<2>(bytes, output, record),
+                3 => self.pack_blocks::<3>(bytes, output, record),
                 4 => self.pack_blocks::<4>(bytes, output, record),
                 5 => self.pack_blocks::<5>(bytes, output, record),
                 6 => self.pack_blocks::<6>(bytes, output, record),
@@ -76,18 +107,28 @@ impl Packing {
             codes[index * len..][..len].copy_from_slice(&block.codes[..len]);
             self.pack_scales(&block, index, output, scales);
         }
-        if matches!(self.scales, Scales::Halves | Scales::Bytes) {
-            // Centred codes become two's complement.
-            codes.iter_mut().for_each(|code| *code ^= 1 << (BITS - 1));
+        match self.codes {
+            Codes::Unsigned => pack_codes::<BITS>(bytemuck::cast(codes), output, lines),
+            Codes::Signed => {
+                let signed = codes.map(|code| code ^ 1 << (BITS - 1));
+                pack_codes::<BITS>(bytemuck::cast(signed), output, lines);
+            }
+            Codes::Table(nibbles) => {
+                pack_nibbles(codes.map(|code| nibbles[usize::from(code)]), output, lines);
+            }
         }
-        pack_codes::<BITS>(bytemuck::cast(codes), output, lines);
     }
 
     /// `index` is the block's place in its step.
     fn pack_scales(self, block: &Block, index: usize, output: usize, scales: &mut [u8]) {
-        let (first, second) = scales.split_at_mut(16 * TILE);
-        let (own, scale, min) =
-            (&mut first[16 * output..][..16], block.scale.to_le_bytes(), block.min.to_le_bytes());
+        let own_bytes = match self.scales {
+            Scales::SixBitsPer32 | Scales::Exponents => 8,
+            Scales::SixBitsPer16 => 12,
+            _ => 16,
+        };
+        let (first, second) = scales.split_at_mut(own_bytes * TILE);
+        let own = &mut first[own_bytes * output..][..own_bytes];
+        let (scale, min) = (block.scale.to_le_bytes(), block.min.to_le_bytes());
         match self.scales {
             Scales::None => {}
             Scales::Halves => own[2 * index..][..2].copy_from_slice(&scale),
@@ -107,6 +148,25 @@ impl Packing {
                 own.copy_from_slice(&block.groups.map(|scale| scale ^ 0x80));
                 second[2 * output..][..2].copy_from_slice(&scale);
             }
+            Scales::NibblesAndMins => {
+                own.copy_from_slice(&block.groups);
+                second[4 * output..][..4].copy_from_slice([scale, min].as_flattened());
+            }
+            Scales::SixBitsPer16 => {
+                for (i, byte) in own.iter_mut().enumerate() {
+                    *byte = block.groups[i] | (block.groups[12 + i % 4] >> (i / 4 * 2)) << 6;
+                }
+                second[2 * output..][..2].copy_from_slice(&scale);
+            }
+            Scales::SixBitsPer32 => {
+                for (i, last) in block.groups[4..8].iter().enumerate() {
+                    own[i] = block.groups[i] | (last >> 4) << 6;
+                    own[6 + i % 2] |= (last & 15) << (i / 2 * 4);
+                }
+                own[4..6].copy_from_slice(&scale);
+            }
+            Scales::Exponents => own[index] = block.groups[0],
+            Scales::ByteFloats => own[4 * index..][..4].copy_from_slice(&block.groups[..4]),
         }
     }
 }
@@ -127,6 +187,15 @@ fn pack_codes<const BITS: usize>(codes: [[u32; 4]; STEP / 16], output: usize, li
             }
         }
         above += width;
+    }
+}
+
+/// The reverse of `TableCodes::operand`.
+fn pack_nibbles(nibbles: [u8; STEP], output: usize, lines: &mut [u8]) {
+    for (index, quad) in nibbles.as_chunks::<4>().0.iter().enumerate() {
+        let (sixteen, lane) = (index / 4, output % 8 * 4 + index % 4);
+        let at = sixteen / 4 * LINE + 16 * lane + sixteen % 4 * 4 + output / 8 * 2;
+        lines[at..][..2].copy_from_slice(&[quad[0] | quad[1] << 4, quad[2] | quad[3] << 4]);
     }
 }
 

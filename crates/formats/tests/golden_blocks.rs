@@ -89,9 +89,17 @@ fn our_rounding_is_about_as_close_as_ggmls() {
 
 #[test]
 fn a_format_without_kernels_is_named() {
-    let blocks = Checkpoint::open(fixture("quant/blocks.gguf")).unwrap();
+    const IQ2_XXS: u8 = 16;
+    let mut bytes = std::fs::read(fixture("quant/blocks.gguf")).unwrap();
+    // A tensor's name is followed by its rank, two dimensions and its type.
+    let name = bytes.windows(4).position(|name| name == b"Q2_K").unwrap();
+    bytes[name..][..4].copy_from_slice(b"tiny");
+    bytes[name + 4 + 4 + 16] = IQ2_XXS;
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("retyped.gguf");
+    std::fs::write(&path, bytes).unwrap();
     assert_refused(
-        blocks.tensor("IQ4_XS").unwrap().to_floats(),
-        &["blocks.gguf", "IQ4_XS", "Q4_K"],
+        Checkpoint::open(path).unwrap().tensor("tiny").unwrap().to_floats(),
+        &["retyped.gguf", "tiny", "IQ2_XXS", "Q4_K"],
     );
 }

@@ -15,6 +15,8 @@ fn everything<S: Simd>(s: S, [a, b]: &[[f32; LANES]; 2], bytes: &[u8; 64]) -> Ve
         vec![a.sum().to_bits(), a.largest().to_bits(), a.greater(b).into(), codes.sum() as u32];
     bits.extend(halves.iter().chain(&(a * b).round().to_i8()).map(|&byte| u32::from(byte)));
     bits.extend((dot + (codes >> 5 | a.round())).to_array().map(|lane| lane as u32));
+    let entries = (codes & s.splat_int(0x0f0f_0f0f)).look_up(&bytes.as_chunks().0[2]);
+    bits.extend(entries.to_array().map(|lane| lane as u32));
     let loaded = [
         s.load_f16(&halves),
         s.load_bf16(&halves),

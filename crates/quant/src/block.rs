@@ -4,14 +4,24 @@
 use half::f16;
 
 use crate::Format::{self, *};
+use crate::iq3;
+use crate::levels::{halved_e4m3, halved_e8m0};
+
+/// The signed scales of Q3_K, IQ3_S and IQ4_XS are held this much higher.
+pub(crate) const SIX_BIT_ZERO: u8 = 32;
 
 pub struct Block {
-    /// One unsigned code per value. Formats without a minimum are centred on half their range.
+    /// One unsigned code per value. Formats with neither a minimum nor a table of levels are
+    /// centred on half their range.
     pub codes: [u8; 256],
     pub scale: f16,
-    /// Q4_1 and Q5_1 add this. Q4_K and Q5_K subtract it, times the group's minimum.
+    /// Q4_1 and Q5_1 add this. Q2_K, Q4_K and Q5_K subtract it, times the group's minimum.
     pub min: f16,
-    /// Q4_K and Q5_K: eight scales, then eight minimums. Q6_K: sixteen signed scales.
+    /// - Q2_K: sixteen bytes, each a minimum above a scale.
+    /// - Q4_K and Q5_K: eight scales, then eight minimums.
+    /// - Q6_K: sixteen signed scales.
+    /// - Q3_K: sixteen signed scales, plus 32. IQ3_S and IQ4_XS: eight of those.
+    /// - MXFP4: an exponent. NVFP4: four 7-bit floats.
     pub groups: [u8; 16],
 }
 
@@ -20,7 +30,9 @@ impl Format {
     #[doc(hidden)]
     pub const fn bits(self) -> u32 {
         match self {
-            Q4_0 | Q4_1 | Q4_K => 4,
+            Q2_K => 2,
+            Q3_K => 3,
+            Q4_0 | Q4_1 | Q4_K | IQ3_S | IQ4_NL | IQ4_XS | MXFP4 | NVFP4 => 4,
             Q5_0 | Q5_1 | Q5_K => 5,
             Q6_K => 6,
             Q8_0 => 8,
@@ -36,28 +48,44 @@ impl Block {
 
     pub(crate) fn decode(&self, format: Format, values: &mut [f32]) {
         let (scale, min) = (self.scale.to_f32(), self.min.to_f32());
-        let centre = (1 << (format.bits() - 1)) as f32;
-        for (i, (value, &code)) in values.iter_mut().zip(&self.codes).enumerate() {
-            let code = f32::from(code);
-            *value = match format {
-                Q4_1 | Q5_1 => scale * code + min,
+        for (i, (values, codes)) in values.chunks_mut(16).zip(self.codes.chunks(16)).enumerate() {
+            let (per_16, per_32) = (self.groups[i], self.groups[i / 2]);
+            let signed = |steps| scale * (f32::from(steps) - f32::from(SIX_BIT_ZERO));
+            let (scale, min) = match format {
+                Q4_1 | Q5_1 => (scale, Some(min)),
+                Q2_K => (scale * f32::from(per_16 & 15), Some(-min * f32::from(per_16 >> 4))),
                 Q4_K | Q5_K => {
-                    scale * f32::from(self.groups[i / 32]) * code
-                        - min * f32::from(self.groups[8 + i / 32])
+                    (scale * f32::from(per_32), Some(-min * f32::from(self.groups[8 + i / 2])))
                 }
-                Q6_K => scale * f32::from(self.groups[i / 16] as i8) * (code - centre),
-                _ => scale * (code - centre),
+                Q6_K => (scale * f32::from(per_16 as i8), None),
+                Q3_K => (signed(per_16), None),
+                IQ3_S | IQ4_XS => (signed(per_32), None),
+                MXFP4 => (halved_e8m0(per_32), None),
+                NVFP4 => (halved_e4m3(per_16), None),
+                _ => (scale, None),
             };
+            for (value, &code) in values.iter_mut().zip(codes) {
+                *value = match min {
+                    Some(min) => scale * f32::from(code) + min,
+                    None => scale * format.level(code),
+                };
+            }
         }
     }
 
     pub fn read(&mut self, format: Format, bytes: &[u8]) {
-        self.transfer(format, &mut Reader(bytes));
+        match format {
+            IQ3_S => iq3::read(self, bytes),
+            _ => self.transfer(format, &mut Reader(bytes)),
+        }
     }
 
     pub(crate) fn write(&mut self, format: Format, bytes: &mut [u8]) {
         bytes.fill(0);
-        self.transfer(format, &mut Writer(bytes));
+        match format {
+            IQ3_S => iq3::write(self, bytes),
+            _ => self.transfer(format, &mut Writer(bytes)),
+        }
     }
 
     /// Each format's byte layout, stated once for both directions.
@@ -66,20 +94,19 @@ impl Block {
         let Block { codes, scale, min, groups } = self;
         match format {
             F32 | F16 | BF16 => unreachable!("{format} has no blocks"),
+            IQ3_S => unreachable!("{format}'s codes are not fields of its bytes"),
             Q8_0 => {
                 io.half(scale, 0);
                 io.signed(&mut codes[..32], 2);
             }
-            Q4_0 | Q4_1 | Q5_0 | Q5_1 => {
+            Q4_0 | Q4_1 | Q5_0 | Q5_1 | IQ4_NL => {
                 io.half(scale, 0);
                 let mut header = 2;
                 if matches!(format, Q4_1 | Q5_1) {
                     io.half(min, 2);
                     header = 4;
                 }
-                let nibbles = format.block_bytes() - 16;
-                io.bits(&mut codes[..16], 0..4, nibbles, 0);
-                io.bits(&mut codes[16..32], 0..4, nibbles, 4);
+                io.nibbles(&mut codes[..32], format.block_bytes() - 16);
                 if format.bits() == 5 {
                     for i in 0..32 {
                         io.bits(&mut codes[i..=i], 4..5, header + i / 8, i % 8);
@@ -112,6 +139,45 @@ impl Block {
                 io.bits(groups, 0..8, 192, 0);
                 io.half(scale, 208);
             }
+            Q2_K => {
+                io.bits(groups, 0..8, 0, 0);
+                for (i, codes) in codes.as_chunks_mut::<32>().0.iter_mut().enumerate() {
+                    io.bits(codes, 0..2, 16 + i / 4 * 32, i % 4 * 2);
+                }
+                io.half(scale, 80);
+                io.half(min, 82);
+            }
+            Q3_K => {
+                for (i, codes) in codes.as_chunks_mut::<32>().0.iter_mut().enumerate() {
+                    io.bits(codes, 0..2, 32 + i / 4 * 32, i % 4 * 2);
+                    io.bits(codes, 2..3, 0, i);
+                }
+                io.nibbles(groups, 96);
+                for (i, groups) in groups.chunks_mut(4).enumerate() {
+                    io.bits(groups, 4..6, 104, 2 * i);
+                }
+                io.half(scale, 108);
+            }
+            IQ4_XS => {
+                io.half(scale, 0);
+                for (i, codes) in codes.as_chunks_mut::<32>().0.iter_mut().enumerate() {
+                    io.bits(&mut groups[i..=i], 0..4, 4 + i / 2, i % 2 * 4);
+                    io.bits(&mut groups[i..=i], 4..6, 2 + i / 4, i % 4 * 2);
+                    io.nibbles(codes, 8 + 16 * i);
+                }
+            }
+            MXFP4 => {
+                io.bits(&mut groups[..1], 0..8, 0, 0);
+                io.nibbles(&mut codes[..32], 1);
+            }
+            NVFP4 => {
+                io.bits(&mut groups[..4], 0..8, 0, 0);
+                for (i, codes) in codes[..64].chunks_mut(16).enumerate() {
+                    // 0x7F is E4M3's NaN, which GGUF reads as zero. It ignores the sign.
+                    groups[i] = if groups[i] == 0x7f { 0 } else { groups[i] & 0x7f };
+                    io.nibbles(codes, 4 + 8 * i);
+                }
+            }
         }
     }
 }
@@ -124,6 +190,14 @@ trait Transfer {
     /// Bits `bits` of each field, which lie `shift` bits up in consecutive bytes. A field's lowest
     /// bits must go first.
     fn bits(&mut self, fields: &mut [u8], bits: std::ops::Range<u32>, at: usize, shift: usize);
+
+    /// The low four bits of each field: the first half in low nibbles, and the rest in high ones.
+    #[inline(always)]
+    fn nibbles(&mut self, fields: &mut [u8], at: usize) {
+        let (first, second) = fields.split_at_mut(fields.len() / 2);
+        self.bits(first, 0..4, at, 0);
+        self.bits(second, 0..4, at, 4);
+    }
 }
 
 struct Reader<'a>(&'a [u8]);

@@ -33,13 +33,30 @@ pub enum Format {
     Q5_K,
     /// 6 bits in blocks of 256, with an 8-bit scale per 16.
     Q6_K,
+    /// 2 bits in blocks of 256, with a 4-bit scale and minimum per 16.
+    Q2_K,
+    /// 3 bits in blocks of 256, with a 6-bit scale per 16.
+    Q3_K,
+    /// Signs, and 9 bits for each four magnitudes, in blocks of 256 with a 4-bit scale per 32.
+    IQ3_S,
+    /// 4 bits for unevenly spaced levels, with a scale per 32.
+    IQ4_NL,
+    /// The levels of `IQ4_NL` in blocks of 256, with a 6-bit scale per 32.
+    IQ4_XS,
+    /// 4-bit floats, with a power of two per 32.
+    MXFP4,
+    /// 4-bit floats in blocks of 64, with an 8-bit float per 16.
+    NVFP4,
 }
 
 use Format::*;
 
 impl Format {
     /// Every format.
-    pub const ALL: &[Format] = &[F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K];
+    pub const ALL: &[Format] = &[
+        F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, Q2_K, Q3_K, IQ3_S, IQ4_NL,
+        IQ4_XS, MXFP4, NVFP4,
+    ];
 
     /// Name, values per block and bytes per block.
     const fn facts(self) -> (&'static str, usize, usize) {
@@ -55,6 +72,13 @@ impl Format {
             Q4_K => ("Q4_K", 256, 144),
             Q5_K => ("Q5_K", 256, 176),
             Q6_K => ("Q6_K", 256, 210),
+            Q2_K => ("Q2_K", 256, 84),
+            Q3_K => ("Q3_K", 256, 110),
+            IQ3_S => ("IQ3_S", 256, 110),
+            IQ4_NL => ("IQ4_NL", 32, 18),
+            IQ4_XS => ("IQ4_XS", 256, 136),
+            MXFP4 => ("MXFP4", 32, 17),
+            NVFP4 => ("NVFP4", 64, 36),
         }
     }
 
@@ -85,6 +109,12 @@ impl Format {
             "{values} values are not whole {self} blocks"
         );
         values / self.block_len() * self.block_bytes()
+    }
+
+    /// The bytes that `values` values take once loaded, on any backend. That is what they take in a
+    /// file, except that `IQ3_S` is widened to the size of `IQ4_XS`.
+    pub fn packed_bytes_for(self, values: usize) -> usize {
+        if self == IQ3_S { IQ4_XS } else { self }.bytes_for(values)
     }
 
     /// Decodes `bytes` into `values`. Panics unless their lengths correspond.

@@ -7,7 +7,7 @@ use crate::kernel::{Kernel, with_kernel};
 use crate::{Format, MatrixSource};
 
 /// A matrix cut into *panels* of 16 rows, interleaved so that each SIMD lane is one output. It
-/// holds the same values in the same number of bytes as its source, plus padding to a whole panel.
+/// holds its source's values in [`Format::packed_bytes_for`] bytes, plus padding to a whole panel.
 pub struct Packed {
     format: Format,
     rows: usize,
@@ -26,7 +26,7 @@ impl Packed {
         let (format, (rows, cols)) = (source.format(), source.shape());
         assert!(rows > 0 && cols > 0, "a matrix cannot be empty");
         let row_bytes = format.bytes_for(cols);
-        let panel_bytes = LANES * row_bytes;
+        let panel_bytes = LANES * format.packed_bytes_for(cols);
         let mut bytes = arena.allocate(rows.div_ceil(LANES) * panel_bytes)?;
         pool.for_each_chunk(&mut bytes, panel_bytes, |index, panel| {
             let panel_rows = index * LANES..rows.min((index + 1) * LANES);

@@ -1,7 +1,8 @@
 //! Choosing a block's scales and codes.
 //!
 //! The 32-value formats round to nearest over the block's range, as GGUF's usual tools do. The
-//! 256-value formats also refine each group's scale by least squares.
+//! 256-value formats also refine each group's scale by least squares. Formats with few or uneven
+//! levels need a wider [`search`](crate::search).
 
 use half::f16;
 
@@ -35,23 +36,44 @@ impl Block {
                 grid.round(values, &mut self.codes);
                 (self.scale, self.min) = (f16::from_f32(grid.scale), f16::from_f32(low));
             }
-            Q4_K | Q5_K => self.quantize_affine_groups(values, top),
+            Q2_K => {
+                let steps = self.quantize_affine_groups::<16>(values, top, 15.0);
+                self.groups = steps.map(|(scale, min)| scale | min << 4);
+            }
+            Q4_K | Q5_K => {
+                let steps = self.quantize_affine_groups::<8>(values, top, 63.0);
+                for (i, steps) in steps.into_iter().enumerate() {
+                    (self.groups[i], self.groups[8 + i]) = steps;
+                }
+            }
             Q6_K => self.quantize_centred_groups(values, top),
+            Q3_K => self.search_six_bit_scales::<16>(format, values),
+            IQ3_S | IQ4_XS => self.search_six_bit_scales::<8>(format, values),
+            IQ4_NL => self.search_half_scale(format, values),
+            MXFP4 | NVFP4 => self.search_byte_scales(format, values),
         }
     }
 
-    fn quantize_affine_groups(&mut self, values: &[f32], top: f32) {
-        let grids: [Grid; 8] = std::array::from_fn(|i| fit_affine(&values[i * 32..][..32], top));
-        self.scale = f16::from_f32(extreme(&grids.map(|grid| grid.scale)) / 63.0);
-        self.min = f16::from_f32(extreme(&grids.map(|grid| -grid.low)) / 63.0);
+    /// Returns each group's scale and minimum, in up to `most` steps of the block's.
+    fn quantize_affine_groups<const GROUPS: usize>(
+        &mut self,
+        values: &[f32],
+        top: f32,
+        most: f32,
+    ) -> [(u8, u8); GROUPS] {
+        let len = values.len() / GROUPS;
+        let grids: [Grid; GROUPS] =
+            std::array::from_fn(|i| fit_affine(&values[i * len..][..len], top));
+        self.scale = f16::from_f32(extreme(&grids.map(|grid| grid.scale)) / most);
+        self.min = f16::from_f32(extreme(&grids.map(|grid| -grid.low)) / most);
         let (scale, min) = (self.scale.to_f32(), self.min.to_f32());
-        for (i, grid) in grids.iter().enumerate() {
-            let steps = (grid.scale * inverse(scale)).round().clamp(0.0, 63.0);
-            let min_steps = (-grid.low * inverse(min)).round().clamp(0.0, 63.0);
-            (self.groups[i], self.groups[8 + i]) = (steps as u8, min_steps as u8);
+        std::array::from_fn(|i| {
+            let steps = (grids[i].scale * inverse(scale)).round().clamp(0.0, most);
+            let min_steps = (-grids[i].low * inverse(min)).round().clamp(0.0, most);
             let stored = Grid { scale: scale * steps, low: -min * min_steps, top };
-            stored.round(&values[i * 32..][..32], &mut self.codes[i * 32..]);
-        }
+            stored.round(&values[i * len..][..len], &mut self.codes[i * len..]);
+            (steps as u8, min_steps as u8)
+        })
     }
 
     fn quantize_centred_groups(&mut self, values: &[f32], top: f32) {
@@ -138,12 +160,12 @@ fn centre(top: f32) -> f32 {
     (top + 1.0) / 2.0
 }
 
-fn inverse(scale: f32) -> f32 {
+pub(crate) fn inverse(scale: f32) -> f32 {
     if scale.is_normal() { 1.0 / scale } else { 0.0 }
 }
 
 /// The first value of the largest magnitude, with its sign; NaN if any is.
-fn extreme(values: &[f32]) -> f32 {
+pub(crate) fn extreme(values: &[f32]) -> f32 {
     values
         .iter()
         .fold(0.0, |best: f32, &v| if v.abs() > best.abs() || v.is_nan() { v } else { best })

@@ -163,7 +163,8 @@ impl<'a, B: Backend> Weights<'a, B> {
             .unwrap_or(stored);
         let matrix = self.backend.matrix(&Source { tensor, stored, format, outputs, place })?;
         tensor.release(0..tensor.bytes().len());
-        *self.bytes.entry(format.name()).or_default() += format.bytes_for(outputs * shape[1]);
+        *self.bytes.entry(format.name()).or_default() +=
+            format.packed_bytes_for(outputs * shape[1]);
         Ok(matrix)
     }
 }
@@ -171,6 +172,9 @@ impl<'a, B: Backend> Weights<'a, B> {
 /// `format`, or the next finer one with small blocks, if rows of `len` values are whole blocks of it.
 fn fitting(format: Format, len: usize) -> Option<Format> {
     let fallback = match format {
+        Format::Q2_K | Format::Q3_K | Format::IQ3_S | Format::IQ4_XS | Format::NVFP4 => {
+            Format::IQ4_NL
+        }
         Format::Q4_K => Format::Q5_0,
         Format::Q5_K => Format::Q5_1,
         _ => Format::Q8_0,

@@ -207,6 +207,11 @@ impl Ints for I32 {
         })
     }
     #[inline(always)]
+    fn look_up(self, table: &[u8; 16]) -> I32 {
+        let tables: [__m256i; 2] = cast([*table; 4]);
+        I32(both!(_mm256_shuffle_epi8, tables, self.0))
+    }
+    #[inline(always)]
     fn add_dot(self, unsigned: I32, signed: I32) -> I32 {
         let pairs = both!(_mm256_maddubs_epi16, unsigned.0, signed.0);
         let sums = both!(_mm256_add_epi16, self.0, pairs);

@@ -161,6 +161,10 @@ impl Ints for I32 {
         proven!(_mm512_reduce_add_epi32(self.0))
     }
     #[inline(always)]
+    fn look_up(self, table: &[u8; 16]) -> I32 {
+        I32(proven!(_mm512_shuffle_epi8(cast([*table; 4]), self.0)))
+    }
+    #[inline(always)]
     fn add_dot(self, unsigned: I32, signed: I32) -> I32 {
         I32(proven!(_mm512_dpbusd_epi32(self.0, unsigned.0, signed.0)))
     }

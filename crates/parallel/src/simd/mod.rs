@@ -123,6 +123,8 @@ pub trait Ints:
     fn as_floats(self) -> Self::Floats;
     /// The wrapping sum of the lanes.
     fn sum(self) -> i32;
+    /// Replaces each byte by its entry in `table`. Bytes from 16 up give unspecified results.
+    fn look_up(self, table: &[u8; 16]) -> Self;
     /// Adds to each lane the dot product of its four *unsigned* bytes in `unsigned` and its four
     /// *signed* bytes in `signed`.
     ///

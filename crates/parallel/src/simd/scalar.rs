@@ -148,6 +148,11 @@ impl Ints for I32 {
     fn sum(self) -> i32 {
         self.0.into_iter().fold(0, i32::wrapping_add)
     }
+    #[inline]
+    fn look_up(self, table: &[u8; 16]) -> I32 {
+        let bytes: [u8; 4 * LANES] = bytemuck::cast(self.0);
+        I32(bytemuck::cast(bytes.map(|byte| table[usize::from(byte & 15)])))
+    }
     fn add_dot(mut self, unsigned: I32, signed: I32) -> I32 {
         for (lane, sum) in self.0.iter_mut().enumerate() {
             for (u, i) in

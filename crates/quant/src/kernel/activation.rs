@@ -12,7 +12,8 @@ pub(crate) struct Activation {
     /// What the weights' offset contributes, by their `Rule`:
     /// - `Centred`: `[-centre * sum, _]`;
     /// - `CentredHalves`: that for each half;
-    /// - `Affine`: `[the bits of scale * sum, _]`.
+    /// - `Affine`: `[the bits of scale * sum, _]`;
+    /// - `AffineHalves`: that for each half.
     pub(crate) offsets: [i32; 2],
 }
 
@@ -41,6 +42,9 @@ impl Activation {
                 [centre.wrapping_mul(first.sum()), centre.wrapping_mul(second.sum())]
             }
             Rule::Affine => [(scale * (first + second).sum() as f32).to_bits() as i32, 0],
+            Rule::AffineHalves => {
+                [first.sum(), second.sum()].map(|sum| (scale * sum as f32).to_bits() as i32)
+            }
         };
         Activation { quads: bytemuck::cast([first.to_i8(), second.to_i8()]), scale, offsets }
     }

@@ -2,14 +2,15 @@
 //!
 //! A panel is a run of blocks. A block is its [`Scales`], then a *slice* for each 32 inputs. A
 //! slice unpacks to eight *quads*: vectors whose lanes hold four consecutive codes of one row. It is
-//! stored as `BITS` vectors. With 8 bits those are the quads. Otherwise vector `i < 4` holds the low
-//! nibbles of quads `2i` and `2i + 1`, and the rest hold the remaining bits, in quad order.
+//! stored as `BITS` vectors. The first 2, 4 or 8 hold that many low bits of each code, in quad order,
+//! and the rest hold the remaining bits likewise.
 
 use std::array;
 use std::marker::PhantomData;
 
 use blockdraft_parallel::{Floats, Ints, LANES, Simd, prefetch};
 
+use super::codes::{Codes, Plain};
 use super::scales::{Rule, Scales};
 use super::{Activation, Input, Kernel, PREFETCH_BYTES};
 use crate::Format;
@@ -17,12 +18,14 @@ use crate::block::Block;
 
 type Vector = [u8; 4 * LANES];
 
-pub(crate) struct Integer<Sc, const BITS: usize>(PhantomData<Sc>);
+pub(crate) struct Integer<Sc, const BITS: usize, C = Plain>(PhantomData<(Sc, C)>);
 
-impl<Sc: Scales, const BITS: usize> Integer<Sc, BITS> {
+impl<Sc: Scales, const BITS: usize, C: Codes> Integer<Sc, BITS, C> {
     const BLOCK_BYTES: usize = size_of::<Sc>() + Sc::SLICES * BITS * size_of::<Vector>();
-    /// The bits of a code above its low nibble.
-    const HIGH_BITS: usize = BITS - 4;
+    const LOW_BITS: usize = 1 << BITS.ilog2();
+    const HIGH_BITS: usize = BITS - Self::LOW_BITS;
+    /// The bits of a code as it is multiplied.
+    const UNPACKED_BITS: usize = if let Some(table) = C::TABLE { table.bits } else { BITS };
 
     #[inline(always)]
     fn split(block: &[u8]) -> (&Sc, &[[Vector; BITS]]) {
@@ -30,11 +33,18 @@ impl<Sc: Scales, const BITS: usize> Integer<Sc, BITS> {
         (bytemuck::from_bytes(scales), slices.as_chunks().0.as_chunks().0)
     }
 
-    /// The vector that holds a quad's high bits, and their place in each byte.
+    /// The vector that holds a quad's low bits, and their place in each byte.
+    #[inline(always)]
+    fn low_place(quad: usize) -> (usize, u32) {
+        let bit = quad * Self::LOW_BITS;
+        (bit / 8, (bit % 8) as u32)
+    }
+
+    /// The same for its high bits.
     #[inline(always)]
     fn high_place(quad: usize) -> (usize, u32) {
         let bit = quad * Self::HIGH_BITS;
-        (4 + bit / 8, (bit % 8) as u32)
+        (Self::LOW_BITS + bit / 8, (bit % 8) as u32)
     }
 
     #[inline(always)]
@@ -42,14 +52,11 @@ impl<Sc: Scales, const BITS: usize> Integer<Sc, BITS> {
         let mut words = [0; BITS];
         for (quad, &codes) in codes.as_chunks().0.iter().enumerate() {
             let codes = u32::from_le_bytes(codes);
-            if BITS == 8 {
-                words[quad] = codes;
-                continue;
-            }
-            words[quad / 2] |= (codes & 0x0f0f_0f0f) << (quad % 2 * 4);
+            let (word, shift) = Self::low_place(quad);
+            words[word] |= (codes & low_bits(Self::LOW_BITS)) << shift;
             if Self::HIGH_BITS > 0 {
                 let (word, shift) = Self::high_place(quad);
-                words[word] |= (codes >> 4 & 0x0f0f_0f0f) << shift;
+                words[word] |= (codes >> Self::LOW_BITS & low_bits(Self::HIGH_BITS)) << shift;
             }
         }
         words
@@ -63,13 +70,17 @@ impl<Sc: Scales, const BITS: usize> Integer<Sc, BITS> {
                 *codes = s.load_bytes(&slice[quad]);
                 continue;
             }
-            *codes =
-                s.load_bytes(&slice[quad / 2]) >> (quad as u32 % 2 * 4) & s.splat_int(0x0f0f_0f0f);
+            let (vector, shift) = Self::low_place(quad);
+            *codes = s.load_bytes(&slice[vector]) >> shift
+                & s.splat_int(low_bits(Self::LOW_BITS) as i32);
             if Self::HIGH_BITS > 0 {
-                let (vector, shift) = Self::high_place(quad);
+                let ((vector, shift), low) = (Self::high_place(quad), Self::LOW_BITS as u32);
                 let high = s.load_bytes(&slice[vector]);
-                let high = if shift < 4 { high << (4 - shift) } else { high >> (shift - 4) };
-                *codes = *codes | high & s.splat_int(0x1010_1010 * ((1 << Self::HIGH_BITS) - 1));
+                let high = if shift < low { high << (low - shift) } else { high >> (shift - low) };
+                *codes = *codes | high & s.splat_int((low_bits(Self::HIGH_BITS) << low) as i32);
+            }
+            if let Some(table) = &C::TABLE {
+                *codes = codes.look_up(&table.codes);
             }
         }
         quads
@@ -80,20 +91,24 @@ impl<Sc: Scales, const BITS: usize> Integer<Sc, BITS> {
     fn add_slice<S: Simd, const R: usize>(
         s: S,
         w: &[S::I32; 8],
-        [a, b]: [S::F32; 2],
+        [[a, b], mins]: [[S::F32; 2]; 2],
         x: &[Activation; R],
         sums: &mut [[f32; LANES]; R],
     ) {
         let (mut first, mut second) = ([s.splat_int(0); R], [s.splat_int(0); R]);
         for row in 0..R {
-            if Sc::RULE != Rule::Affine {
+            if matches!(Sc::RULE, Rule::Centred | Rule::CentredHalves) {
                 (first[row], second[row]) =
                     (s.splat_int(x[row].offsets[0]), s.splat_int(x[row].offsets[1]));
             }
         }
         // Each run of quads is as long as a 16-bit sum allows: 2 * len * code * 127 < 2^15.
         // For 8 bits, `Activation::new` makes the room.
-        match BITS {
+        match Self::UNPACKED_BITS {
+            ..=5 if matches!(Sc::RULE, Rule::CentredHalves | Rule::AffineHalves) => {
+                dot(s, &mut first, w, x, [0, 1, 2, 3]);
+                dot(s, &mut second, w, x, [4, 5, 6, 7]);
+            }
             4 => dot(s, &mut first, w, x, [0, 1, 2, 3, 4, 5, 6, 7]),
             5 => {
                 dot(s, &mut first, w, x, [0, 1, 2, 3]);
@@ -123,6 +138,11 @@ impl<Sc: Scales, const BITS: usize> Integer<Sc, BITS> {
                 Rule::CentredHalves => {
                     second[row].to_floats().mul_add(b, first * a).mul_add(scale, sum)
                 }
+                Rule::AffineHalves => {
+                    let sum = s.splat_int(x[row].offsets[0]).as_floats().mul_add(mins[0], sum);
+                    let sum = s.splat_int(x[row].offsets[1]).as_floats().mul_add(mins[1], sum);
+                    second[row].to_floats().mul_add(b, first * a).mul_add(scale, sum)
+                }
             }
             .to_array();
         }
@@ -133,7 +153,7 @@ impl<Sc: Scales, const BITS: usize> Integer<Sc, BITS> {
     fn add_to_rows<S: Simd>(
         s: S,
         w: &[S::I32; 8],
-        scales: [S::F32; 2],
+        scales: [[S::F32; 2]; 2],
         x: &[Activation],
         sums: &mut [[f32; LANES]],
     ) {
@@ -145,6 +165,11 @@ impl<Sc: Scales, const BITS: usize> Integer<Sc, BITS> {
             Self::add_slice(s, w, scales, array::from_ref(x), array::from_mut(sum));
         }
     }
+}
+
+/// A mask for the low `bits` bits of each byte.
+const fn low_bits(bits: usize) -> u32 {
+    0x0101_0101 * ((1 << bits) - 1)
 }
 
 /// Adds the dot products of some quads to each row's total.
@@ -167,7 +192,7 @@ fn dot<S: Simd, const R: usize, const N: usize>(
     }
 }
 
-impl<Sc: Scales, const BITS: usize> Kernel for Integer<Sc, BITS> {
+impl<Sc: Scales, const BITS: usize, C: Codes> Kernel for Integer<Sc, BITS, C> {
     fn pack(format: Format, row: &[u8], lane: usize, panel: &mut [u8]) {
         let mut block = Block::EMPTY;
         for (bytes, packed) in
@@ -187,18 +212,21 @@ impl<Sc: Scales, const BITS: usize> Kernel for Integer<Sc, BITS> {
 
     #[inline(always)]
     fn decode<S: Simd>(s: S, panel: &[u8], lane: usize, values: &mut [f32]) {
-        let centre = (1 << (BITS - 1)) as f32;
+        let centre = (1 << (Self::UNPACKED_BITS - 1)) as f32;
         for (block, values) in
             panel.chunks(Self::BLOCK_BYTES).zip(values.chunks_mut(Sc::SLICES * 32))
         {
             let (scales, slices) = Self::split(block);
             for (index, (slice, values)) in slices.iter().zip(values.chunks_mut(32)).enumerate() {
-                let [a, b] = scales.get(s, index);
-                let (a, b) = (a.to_array()[lane], b.to_array()[lane]);
+                let [a, b] = scales.get(s, index).map(|scales| scales.to_array()[lane]);
+                let mins = scales.mins(s, index).map(|mins| mins.to_array()[lane]);
                 for (quad, codes) in Self::unpack_slice(s, slice).into_iter().enumerate() {
                     for (i, code) in codes.to_array()[lane].to_le_bytes().into_iter().enumerate() {
                         values[4 * quad + i] = match Sc::RULE {
                             Rule::Affine => a * f32::from(code) + b,
+                            Rule::AffineHalves => {
+                                [a, b][quad / 4] * f32::from(code) + mins[quad / 4]
+                            }
                             Rule::CentredHalves if quad >= 4 => b * (f32::from(code) - centre),
                             _ => a * (f32::from(code) - centre),
                         };
@@ -210,7 +238,7 @@ impl<Sc: Scales, const BITS: usize> Kernel for Integer<Sc, BITS> {
 
     #[inline(always)]
     fn quantize<S: Simd>(s: S, values: &[f32; 32]) -> Activation {
-        Activation::new(s, values, Sc::RULE, BITS)
+        Activation::new(s, values, Sc::RULE, Self::UNPACKED_BITS)
     }
 
     #[inline(always)]
@@ -223,7 +251,8 @@ impl<Sc: Scales, const BITS: usize> Kernel for Integer<Sc, BITS> {
                 for line in 0..stride.div_ceil(64) {
                     prefetch(&block[0], PREFETCH_BYTES + index * stride + line * 64);
                 }
-                let (quads, scales) = (Self::unpack_slice(s, slice), scales.get(s, index));
+                let quads = Self::unpack_slice(s, slice);
+                let scales = [scales.get(s, index), scales.mins(s, index)];
                 let (rows, rest) = inputs.split_at(sums.len());
                 inputs = rest;
                 Self::add_to_rows(s, &quads, scales, rows, sums);

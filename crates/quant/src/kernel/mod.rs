@@ -4,6 +4,7 @@
 //! about the batch can change a row's bits.
 
 pub(crate) mod activation;
+pub(crate) mod codes;
 pub(crate) mod float;
 pub(crate) mod integer;
 pub(crate) mod scales;
@@ -39,9 +40,10 @@ pub(crate) trait Kernel {
 /// Evaluates `body` with `K` naming the kernel of a format.
 macro_rules! with_kernel {
     ($format:expr, |$K:ident| $body:expr) => {{
+        use $crate::kernel::codes::{Fp4, Odd, Uneven};
         use $crate::kernel::float::{Bfloat, Half, Single};
         use $crate::kernel::integer::Integer;
-        use $crate::kernel::scales::{Affine, AffineGroups, Centred, CentredGroups};
+        use $crate::kernel::scales::*;
         with_kernel!(@match $format, $K, $body,
             F32 => Single,
             F16 => Half,
@@ -53,7 +55,14 @@ macro_rules! with_kernel {
             Q5_1 => Integer<Affine, 5>,
             Q4_K => Integer<AffineGroups, 4>,
             Q5_K => Integer<AffineGroups, 5>,
-            Q6_K => Integer<CentredGroups, 6>)
+            Q6_K => Integer<CentredGroups, 6>,
+            Q2_K => Integer<NibbleGroups, 2>,
+            Q3_K => Integer<SixBitsPer16, 3>,
+            IQ3_S => Integer<SixBitsPer32, 4, Odd>,
+            IQ4_NL => Integer<Centred, 4, Uneven>,
+            IQ4_XS => Integer<SixBitsPer32, 4, Uneven>,
+            MXFP4 => Integer<Exponents, 4, Fp4>,
+            NVFP4 => Integer<ByteFloats, 4, Fp4>)
     }};
     (@match $format:expr, $K:ident, $body:expr, $($name:ident => $kernel:ty),+) => {
         match $format {
