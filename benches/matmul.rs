@@ -42,7 +42,7 @@ fn matmul(criterion: &mut Criterion) {
             Repeated(Encoded::from_floats(format, &random_floats(1, INPUTS), INPUTS)),
             Arena::new(),
         );
-        let (matrix_bytes, mut matrices) = (format.bytes_for(OUTPUTS * INPUTS), Vec::new());
+        let (matrix_bytes, mut matrices) = (format.packed_bytes_for(OUTPUTS * INPUTS), Vec::new());
         let count = BYTES_READ.div_ceil(matrix_bytes);
         let mut group = criterion.benchmark_group(format.name());
         group.sampling_mode(SamplingMode::Flat);

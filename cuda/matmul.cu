@@ -52,7 +52,12 @@ DEVICE void add_quantized(Floats4 (&sums)[GROUPS], Ptr<const u8> record, Ptr<con
             }
         }
     }
-    if constexpr (F::HAS_SECOND_TERM) add_quantized<typename F::SecondTerm>(sums, record, x);
+    if constexpr (F::HAS_SECOND_TERM) {
+        // Keeps the terms apart. Sharing their loads, or starting this one early, would spill.
+        if (blockDim.x != WARP) return;
+        sync_warp();
+        add_quantized<typename F::SecondTerm>(sums, record, x);
+    }
 }
 
 // What the tensor cores drop from a float.

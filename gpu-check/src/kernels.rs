@@ -67,7 +67,7 @@ fn matmul(
 ) -> Result<()> {
     let source =
         Repeated(Encoded::from_floats(format, &random_floats(2, 17 * inputs), inputs), outputs);
-    let bytes = format.bytes_for(outputs * inputs);
+    let bytes = format.packed_bytes_for(outputs * inputs);
     let copies = (0..(setting.beyond_cache / 2).div_ceil(bytes)).map(|_| Ok(cuda.matrix(&source)?));
     let (copies, norm) =
         (copies.collect::<Result<Vec<_>>>()?, Norm::new(cuda.vector(&vec![1.0; inputs])?, 1e-6));

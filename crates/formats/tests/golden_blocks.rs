@@ -41,6 +41,26 @@ fn blocks_and_packed_rows_decode_exactly() {
     }
 }
 
+/// Real weights leave most values of a scale's bytes unused.
+#[test]
+fn any_bytes_survive_repacking() {
+    let (pool, mut rng) = (ThreadPool::new(1).unwrap(), fastrand::Rng::with_seed(1));
+    let numbers = |values: [f32; COLS]| values.map(|value| value.is_finite().then_some(value));
+    for &format in Format::ALL {
+        let bytes = (0..format.bytes_for(200 * COLS)).map(|_| rng.u8(..)).collect();
+        let encoded = Encoded::new(format, bytes, COLS);
+        let packed = Packed::new(&encoded, &mut Arena::new(), &pool).unwrap();
+        let (mut found, mut expected) = ([0.0; COLS], [0.0; COLS]);
+        for row in 0..200 {
+            encoded.decode_row(row, &mut expected);
+            for isa in Isa::available() {
+                packed.decode_row(isa, row, &mut found);
+                assert_eq!(numbers(found), numbers(expected), "{format}, {isa}, row {row}");
+            }
+        }
+    }
+}
+
 /// The identity survives rounding to bytes, so multiplying by it shows each weight as the kernel sees it.
 #[test]
 fn kernels_multiply_by_the_decoded_weights() {
