@@ -44,6 +44,7 @@
 #define KV_F32 0
 #define KV_F16 1
 #define KV_Q8_0 2
+#define KV_Q4_0 3
 
 // What the sampler gives in place of a token.
 #define NOT_FINITE 0xFFFFFFFFu
@@ -107,6 +108,8 @@ typedef struct {
     PTR(float) out;
     int outputs;
     int first_block;
+    float scale;
+    float inverse_scale;
 } MatmulPart;
 
 typedef struct {

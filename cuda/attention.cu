@@ -41,10 +41,11 @@ template <int D> DEVICE void fetch_quantized(const AttendArgs& a, u64 plane, u64
         const u64 location = shuffle(own, row % TILE);
         const bool present = location != 0 && channel < a.kv.head_dim;
         Ptr<const u8> side = page_of(location) + (plane + row / TILE * plane_bytes(a.kv));
-        Ptr<const u8> codes = side + (slot_of(location) * a.kv.row_bytes + channel);
+        Ptr<const u8> codes = side + (slot_of(location) * a.kv.row_bytes + (a.kv.format == KV_Q4_0 ? channel / 2 : channel));
         Ptr<const u8> scale = side + ((scales_offset(a.kv, slot_of(location)) + channel / 32 * 2) & ~3);
         if (!present) codes = scale = as<const u8>(a.queries);
-        copy_or_zero<16>(shared_memory() + (L::BYTES + 16 * piece), codes, present);
+        if (a.kv.format == KV_Q4_0) copy_or_zero<8>(shared_memory() + (L::BYTES + 16 * piece), codes, present);
+        else copy_or_zero<16>(shared_memory() + (L::BYTES + 16 * piece), codes, present);
         copy_or_zero<4>(shared_memory() + (L::RAW_SCALES + 4 * piece), scale, present);
     }
 }
@@ -61,9 +62,12 @@ template <int D> DEVICE void widen_quantized(const AttendArgs& a, u64 own) {
         UNROLL for (int part = 0; part < 2; part++) {
             Words4 halves;
             UNROLL for (int i = 0; i < 4; i++) {
-                // A byte under 0x64 is the half 1024 + byte, and 0x6480 is 1024 + 128.
-                u32 biased = pick_bytes(codes.at[2 * part + i / 2], 0x64646464, i % 2 ? 0x4342 : 0x4140);
-                halves.at[i] = multiply_halves(subtract_halves(biased, 0x64806480), scale);
+                // A byte under 0x64 is the half 1024 + byte. Codes are 128, or 8, too large.
+                const u32 word = codes.at[part];
+                const u32 bytes = pick_bytes(codes.at[2 * part + i / 2], 0x64646464, i % 2 ? 0x4342 : 0x4140);
+                const u32 nibbles = (pick_bytes(word, word >> 4, 0x0400 + 0x0101 * i) & 0x000F000F) | 0x64006400;
+                const bool is_q4 = a.kv.format == KV_Q4_0;
+                halves.at[i] = multiply_halves(subtract_halves(is_q4 ? nibbles : bytes, is_q4 ? 0x64086408 : 0x64806480), scale);
             }
             as<Words4>(shared_memory() + (row * L::ROW + 2 * channel))[part] = halves;
         }

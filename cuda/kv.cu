@@ -31,9 +31,18 @@ DEVICE void store_channels(const KvLayer& kv, Ptr<u8> plane, int slot, int chann
         if (exists) as<u16>(row)[channel] = (u16)pack_halves(value, 0.0f);
         return;
     }
-    float scale = float_of(reduce_lanes(bits_of(value) & 0x7FFFFFFF, Largest())) / 127.0f;
-    float scaled = value * (scale > 1e-37f ? 1.0f / scale : 0.0f);
-    if (exists) row[channel] = (u8)((int)roundf(scaled) + 128);
+    const u32 magnitude = bits_of(value) & 0x7FFFFFFF, largest = reduce_lanes(magnitude, Largest());
+    float scale = float_of(largest) / 127.0f;
+    if (kv.format == KV_Q8_0) {
+        if (exists) row[channel] = (u8)((int)roundf(value * (scale > 1e-37f ? 1.0f / scale : 0.0f)) + 128);
+    } else {
+        // The first of the largest values, with its sign, becomes -8. Neighbours share a byte.
+        const u32 holders = vote(magnitude == largest);
+        scale = float_of(shuffle(bits_of(value), 31 - leading_zeros(holders & -holders))) / -8.0f;
+        const int code = (int)fminf((value + 8.0f * scale) * (fabsf(scale) > 1e-37f ? 1.0f / scale : 0.0f) + 0.5f, 15.0f);
+        const int next = shuffle_xor(code, 1);
+        if (exists && channel % 2 == 0) row[channel / 2] = (u8)(code | next << 4);
+    }
     if (channel % 32 == 0) as<u16>(plane + scales_offset(kv, slot))[channel / 32] = (u16)pack_halves(scale, 0.0f);
 }
 

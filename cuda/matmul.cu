@@ -107,7 +107,7 @@ struct Place {
 
 // Adds the splits in order, and writes the block's outputs.
 template <int GROUPS> DEVICE void finish(const MatmulArgs& a, const Floats4 (&sums)[GROUPS]) {
-    const Place place(a, 0);
+    const Place place(a, threadIdx.y);
     const MatmulPart& part = place.part;
     const int first_output = place.first_tile * TILE_OUTPUTS;
     constexpr int ROWS = GROUPS * GROUP_ROWS;
@@ -119,7 +119,7 @@ template <int GROUPS> DEVICE void finish(const MatmulArgs& a, const Floats4 (&su
     UNROLL for (int k = 0; k < GROUPS; k++) {
         UNROLL for (int i = 0; i < 4; i++) {
             int row = k * GROUP_ROWS + lane % 4 * 2 + i % 2, output = threadIdx.y * TILE_OUTPUTS + i / 2 * 8 + lane / 4;
-            partials[(split * ROWS + row) * stride + output] = sums[k].at[i];
+            partials[(split * ROWS + row) * stride + output] = sums[k].at[i] * part.scale;
         }
     }
     sync_block();
@@ -203,7 +203,8 @@ template <class F, int GROUPS> DEVICE void matmul(const MatmulArgs& a) {
             UNROLL for (int i = 0; i < 4; i++) {
                 int row = (blockIdx.x * GROUPS + k) * GROUP_ROWS + lane % 4 * 2 + i % 2;
                 int output = tile * TILE_OUTPUTS + i / 2 * 8 + lane / 4;
-                if (row < a.rows && output < part.outputs) sums[k].at[i] = part.out[(u64)row * part.outputs + output];
+                if (row >= a.rows || output >= part.outputs) continue;
+                sums[k].at[i] = part.out[(u64)row * part.outputs + output] * part.inverse_scale;
             }
         }
     }

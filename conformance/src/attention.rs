@@ -202,8 +202,10 @@ pub(crate) fn far_positions_match_float64<B: Backend>(b: &mut B) {
     let mut cache = Paged::new(b, KvShape::new(1, 1, D, KvFormat::F16)).unwrap();
     let (mut batch, [mut angles, mut out]) = (Default::default(), <[B::Buffer; 2]>::default());
     let mut queries = buffer(b, &query, D);
-    for positions in
-        (0..LAST).step_by(4096).map(|first| first..LAST.min(first + 4096)).chain([LAST..LAST + 1])
+    for positions in (0..LAST)
+        .step_by(4096)
+        .map(|first| first..LAST.min(first + 4096))
+        .chain(std::iter::once(LAST..LAST + 1))
     {
         let mut layout = Layout::new();
         cache.place(&mut layout, 0, Tree::chain(&vec![0; positions.len()]));

@@ -15,7 +15,10 @@ fn matrices(format: Format, outputs: usize, inputs: usize) -> [Encoded; 2] {
             .iter()
             .map(|w| w / (inputs as f32).sqrt())
             .collect();
-        Encoded::from_floats(format, &weights, inputs)
+        // NVFP4 comes with a scale for the whole matrix.
+        let scale = if format == Format::NVFP4 { 0.003 } else { 1.0 };
+        let weights = Vec::from_iter(weights.iter().map(|weight| weight / scale));
+        Encoded::from_floats(format, &weights, inputs).with_scale(scale)
     })
 }
 

@@ -55,7 +55,6 @@ pub(crate) fn targets_match_goldens<B: Backend>(b: &mut B) {
             error < 2.5 * yardstick,
             "{folder}: Q8_0 logits are off by {error}, and the reference's by {yardstick}"
         );
-        println!("{folder} {error} {yardstick}");
     }
 }
 

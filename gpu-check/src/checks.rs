@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use blockdraft_backend::Backend;
 use blockdraft_cuda::Cuda;
 use blockdraft_runtime::{Checkpoint, Device, Engine, KvFormat, Quantization, Request, Shape};
 use blockdraft_testkit::{DRAFTERS, Tensors, fixture};
@@ -25,6 +26,8 @@ pub(crate) fn run(cuda: &mut Cuda, device: Device) -> Result<()> {
     report("steps that repeat run as graphs", &mut || assert!(cuda.graph_replays() > 0));
     report("the engine gives the golden tokens", &mut || golden_tokens(device));
     report("no drafter changes a token", &mut || same_tokens(device));
+    cuda.finish()?;
+    report("a memory plan equals the allocations", &mut || plans_are_exact(cuda, device));
     ensure!(failures == 0, "{failures} checks failed");
     Ok(())
 }
@@ -51,6 +54,23 @@ pub(crate) fn request(prompt: Vec<u32>, tokens: usize, width: usize, shape: Shap
     (request.max_tokens, request.ignore_eos, request.trace) = (Some(tokens), true, true);
     (request.width, request.shape) = (Some(width), Some(shape));
     request
+}
+
+fn plans_are_exact(cuda: &Cuda, device: Device) {
+    for (model, drafter) in
+        [("qwen35", "drafters/dflash2"), ("glimmer", "drafters/glimmer-assistant")]
+    {
+        let [target, drafter] =
+            [model, drafter].map(|name| Checkpoint::open(fixture(name)).unwrap());
+        let builder = Engine::builder(&target).drafter(&drafter).device(device).context(70);
+        let parts = builder.plan(usize::MAX).unwrap().parts(70);
+        let planned: usize =
+            parts.iter().filter(|part| part.0 != "driver").map(|part| part.1).sum();
+        let (free, mut engine) = (cuda.memory().unwrap().0, builder.build().unwrap());
+        assert_eq!(engine.rehearse(70).unwrap(), Some(planned), "{model}");
+        // A real driver rounds, and has memory of its own.
+        assert!(device == Device::Cuda || free - cuda.memory().unwrap().0 == planned, "{model}");
+    }
 }
 
 fn golden_tokens(device: Device) {

@@ -11,8 +11,7 @@ use blockdraft_runtime::{Device, Format, KvFormat};
 use blockdraft_testkit::{RealModel, Sizes};
 use clap::{Parser, ValueEnum};
 
-static FIXTURES: include_dir::Dir<'_> =
-    include_dir::include_dir!("$CARGO_MANIFEST_DIR/../testkit/fixtures");
+static FIXTURES: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/fixtures.tar.zst"));
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
@@ -128,7 +127,7 @@ fn open(args: &Args) -> Result<(Cuda, Setting)> {
 fn run(args: &Args) -> Result<()> {
     let (mut cuda, mut setting) = open(args)?;
     let folder = tempfile::tempdir()?;
-    FIXTURES.extract(&folder)?;
+    tar::Archive::new(zstd::Decoder::new(FIXTURES)?).unpack(&folder)?;
     blockdraft_testkit::use_fixtures_in(folder.path());
     setting.bandwidth = cuda.measure_bandwidth(setting.beyond_cache)?;
     println!(

@@ -6,7 +6,7 @@ use blockdraft_verify::{Lattice, Sampler, Step, Tree};
 
 use crate::{
     Convolution, DeltaNet, Heads, KvShape, Layout, Mask, Norm, Profile, Result, Rotation, Selector,
-    StateShape,
+    StateShape, Usage,
 };
 
 /// A device, and the operations that models are written in.
@@ -226,6 +226,10 @@ pub trait Backend: Sized + Send + 'static {
     /// Runs any queued operations, and waits for them.
     fn finish(&mut self) -> Result<()> {
         Ok(())
+    }
+    /// The memory that it holds, if it keeps count.
+    fn usage(&self) -> Option<Usage> {
+        None
     }
     /// The kernels that have run on a device other than the host.
     fn kernel_launches(&self) -> u64 {

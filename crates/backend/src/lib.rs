@@ -17,6 +17,7 @@ mod profile;
 mod recurrent;
 mod reference;
 mod shapes;
+mod usage;
 
 pub use backend::Backend;
 pub use error::{BackendError, Result};
@@ -26,3 +27,4 @@ pub use profile::Profile;
 pub use recurrent::{DeltaNet, StateShape, paths_to_leaves};
 pub use reference::Reference;
 pub use shapes::{Convolution, Heads, KvFormat, KvShape, Mask, Norm, Rotation, Selector};
+pub use usage::Usage;

@@ -48,10 +48,11 @@ fn round_head(head: &[f32], format: KvFormat) -> Vec<f32> {
         KvFormat::F16 => {
             head.iter().map(|&x| f16::from_f32(x).clamp(f16::MIN, f16::MAX).to_f32()).collect()
         }
-        KvFormat::Q8_0 => {
+        KvFormat::Q8_0 | KvFormat::Q4_0 => {
+            let blocks = if format == KvFormat::Q8_0 { Format::Q8_0 } else { Format::Q4_0 };
             let mut padded = head.to_vec();
             padded.resize(head.len().next_multiple_of(32), 0.0);
-            Encoded::from_floats(Format::Q8_0, &padded, padded.len()).decode_row(0, &mut padded);
+            Encoded::from_floats(blocks, &padded, padded.len()).decode_row(0, &mut padded);
             padded[..head.len()].to_vec()
         }
     }

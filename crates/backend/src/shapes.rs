@@ -16,11 +16,13 @@ pub enum KvFormat {
     F16,
     /// 8 bits, with a scale for each 32 channels of a head.
     Q8_0,
+    /// 4 bits, likewise.
+    Q4_0,
 }
 
 impl KvFormat {
     /// Every format.
-    pub const ALL: &[KvFormat] = &[KvFormat::F32, KvFormat::F16, KvFormat::Q8_0];
+    pub const ALL: &[KvFormat] = &[KvFormat::F32, KvFormat::F16, KvFormat::Q8_0, KvFormat::Q4_0];
 
     /// The name in lower case.
     pub fn name(self) -> &'static str {
@@ -28,6 +30,7 @@ impl KvFormat {
             KvFormat::F32 => "f32",
             KvFormat::F16 => "f16",
             KvFormat::Q8_0 => "q8_0",
+            KvFormat::Q4_0 => "q4_0",
         }
     }
 
@@ -37,6 +40,7 @@ impl KvFormat {
             KvFormat::F32 => 4 * head_dim,
             KvFormat::F16 => 2 * head_dim,
             KvFormat::Q8_0 => head_dim + 2 * head_dim.div_ceil(32),
+            KvFormat::Q4_0 => head_dim / 2 + 2 * head_dim.div_ceil(32),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod bundled;
 mod commands;
+mod drafters;
 mod hub;
 mod input;
 mod model_args;
@@ -12,7 +13,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use commands::{bench, chat, generate, inspect, perplexity, tokenize};
+use commands::{bench, chat, fit, generate, inspect, perplexity, tokenize};
 
 /// Lossless speculative decoding: the same tokens as plain decoding, sooner.
 #[derive(Parser)]
@@ -34,6 +35,8 @@ enum Command {
     Inspect(inspect::Args),
     /// Measure how well a model predicts a text.
     Perplexity(perplexity::Args),
+    /// Itemise the memory that a model would take, without loading it.
+    Fit(fit::Args),
     /// Measure speed.
     #[command(subcommand)]
     Bench(bench::Command),
@@ -51,6 +54,7 @@ fn main() -> ExitCode {
         Command::Tokenize(args) => tokenize::run(args),
         Command::Inspect(args) => inspect::run(args),
         Command::Perplexity(args) => perplexity::run(args),
+        Command::Fit(args) => fit::run(args),
         Command::Bench(command) => bench::run(command),
     };
     match result {

@@ -1,19 +1,20 @@
 //! The flags that choose and load a model and its drafter.
 
 use anyhow::{Result, bail};
-use blockdraft_runtime::{Checkpoint, Device, Engine, Isa, KvFormat, Quantization};
+use blockdraft_runtime::{Checkpoint, Device, Engine, EngineBuilder, Isa, KvFormat, Quantization};
 use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 
-use crate::output::{note, size};
+use crate::drafters::{self, Drafter};
+use crate::output::{note, prefill_bar, size};
 use crate::{Usage, bundled, hub};
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Model")]
 pub(crate) struct ModelArgs {
     /// A GGUF file, a checkpoint folder, or a hub id such as owner/repo or owner/repo:Q4_K_M.
     #[arg(long, value_name = "MODEL", default_value = bundled::TARGET)]
     model: String,
-    /// The drafter: auto (the bundled one, if it was trained for this model), none, bundled, a path or a hub id.
+    /// The drafter: auto (the best at hand), none, mtp, bundled, a path or a hub id.
     #[arg(long, value_name = "DRAFTER")]
     draft: Vec<String>,
     /// Quantize float weights on load: none, q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k,
@@ -21,10 +22,10 @@ pub(crate) struct ModelArgs {
     /// stays as it is]
     #[arg(long, value_name = "FORMAT", value_parser = quantization)]
     quant: Option<Quantization>,
-    /// The format of the KV cache: f32, f16 or q8_0.
+    /// The format of the KV cache: f32, f16, q8_0 or q4_0.
     #[arg(long, value_name = "FORMAT", default_value_t)]
     kv: KvFormat,
-    /// The most tokens in a prompt and its reply together [default: the trained length]
+    /// The most tokens in a prompt and its reply together [default: the trained length, or what fits]
     #[arg(long, value_name = "N", value_parser = within(1, i32::MAX as u64))]
     context: Option<usize>,
     /// Where to run. auto takes an NVIDIA card if there is one that can hold the model.
@@ -58,6 +59,18 @@ fn quantization(name: &str) -> Result<Quantization> {
     })
 }
 
+/// The model and its drafter, open but not loaded.
+pub(crate) struct Files {
+    target: Checkpoint,
+    drafter: Option<Drafter>,
+}
+
+impl Files {
+    pub(crate) fn drafter_name(&self) -> Option<&str> {
+        self.drafter.as_ref().map(|drafter| drafter.name.as_str())
+    }
+}
+
 pub(crate) struct Loaded {
     pub(crate) engine: Engine,
     /// The drafters in use, as the command line named them.
@@ -75,20 +88,30 @@ impl ModelArgs {
         self
     }
 
-    pub(crate) fn load(&self) -> Result<Loaded> {
-        let choice = self.draft_choice()?;
-        let target = hub::open(&self.model)?;
-        let drafter = match choice {
-            "none" => None,
-            "auto" => bundled::was_trained_for(&target)?.then_some(bundled::NAME),
-            named => Some(named),
-        };
-        let checkpoint = drafter.map(open_checkpoint).transpose()?;
+    /// The same flags for another model, with its weights as they are and no drafter.
+    pub(crate) fn for_reference(&self, model: &str) -> Self {
+        ModelArgs {
+            model: model.to_owned(),
+            draft: vec!["none".to_owned()],
+            quant: Some(Quantization::None),
+            kv: KvFormat::F16,
+            ..self.clone()
+        }
+    }
 
+    pub(crate) fn open(&self) -> Result<Files> {
+        let (choice, target) = (self.draft_choice()?, hub::open(&self.model)?);
+        Ok(Files { drafter: drafters::open(choice, &target)?, target })
+    }
+
+    pub(crate) fn builder<'a>(&self, files: &'a Files) -> EngineBuilder<'a> {
         let mut builder =
-            Engine::builder(&target).kv(self.kv).quantization(self.quant.unwrap_or_default());
-        if let Some(checkpoint) = &checkpoint {
-            builder = builder.drafter(checkpoint);
+            Engine::builder(&files.target).kv(self.kv).quantization(self.quant.unwrap_or_default());
+        if let Some(drafter) = &files.drafter {
+            builder = drafter
+                .checkpoint
+                .as_ref()
+                .map_or(builder.mtp(), |checkpoint| builder.drafter(checkpoint));
         }
         if let Some(context) = self.context {
             builder = builder.context(context);
@@ -96,8 +119,12 @@ impl ModelArgs {
         if let Some(threads) = self.threads {
             builder = builder.threads(threads);
         }
-        let engine = builder.device(self.device).isa(self.isa.unwrap_or_else(Isa::best)).build()?;
+        builder.device(self.device).isa(self.isa.unwrap_or_else(Isa::best))
+    }
 
+    pub(crate) fn load(&self) -> Result<Loaded> {
+        let (choice, files) = (self.draft_choice()?, self.open()?);
+        let mut engine = self.builder(&files).build()?;
         let weights: Vec<_> = engine
             .weight_bytes()
             .iter()
@@ -110,7 +137,7 @@ impl ModelArgs {
             engine.device(),
             engine.device_description()
         ));
-        if choice == bundled::NAME && !bundled::was_trained_for(&target)? {
+        if choice == bundled::NAME && !bundled::was_trained_for(&files.target)? {
             note(format_args!(
                 "warning: the bundled drafter was trained for {}, and may guess badly here",
                 bundled::TARGET
@@ -122,9 +149,23 @@ impl ModelArgs {
                 engine.config().context
             ));
         }
+        if engine.context() < engine.config().context && self.context.is_none() {
+            note(format_args!(
+                "context: {} tokens, which is what fits in memory",
+                engine.context()
+            ));
+        }
+        if let ("auto", None | Some("mtp"), Some(id)) =
+            (choice, files.drafter_name(), drafters::published_for(engine.config()))
+        {
+            note(format_args!(
+                "a drafter is published for this model; to fetch it, add --draft {id}"
+            ));
+        }
+        engine.on_prefill(prefill_bar());
         Ok(Loaded {
             engine,
-            drafters: Vec::from_iter(drafter.map(str::to_owned)),
+            drafters: Vec::from_iter(files.drafter_name().map(str::to_owned)),
             declined_drafting: choice == "none",
         })
     }
@@ -135,19 +176,12 @@ impl ModelArgs {
         if self.draft.iter().any(|name| name == "none") && others().next().is_some() {
             bail!(Usage("--draft none cannot be combined with a drafter".to_owned()));
         }
-        if let Some(kind) =
-            self.draft.iter().find(|name| ["lookup", "mtp"].contains(&name.as_str()))
-        {
-            bail!("--draft {kind} is not supported: the only kind of drafter is DFlash2");
+        if self.draft.iter().any(|name| name == "lookup") {
+            bail!("--draft lookup is not supported: a drafter must be a model or an MTP head");
         }
         if let Some(other) = others().next() {
             bail!("only one drafter can run at a time, but both {choice} and {other} were given");
         }
         Ok(choice)
     }
-}
-
-/// Opens the bundled drafter, a path or a hub id.
-pub(crate) fn open_checkpoint(name: &str) -> Result<Checkpoint> {
-    if name == bundled::NAME { bundled::open() } else { hub::open(name) }
 }

@@ -25,6 +25,25 @@ pub(crate) fn size(bytes: usize) -> impl Display {
     indicatif::BinaryBytes(bytes as u64)
 }
 
+/// Shows how much of a prompt has been read, on a terminal and once that has taken a while.
+pub(crate) fn prefill_bar() -> impl FnMut(usize, usize) + Send {
+    let style = indicatif::ProgressStyle::with_template(
+        "reading the prompt {wide_bar} {pos}/{len} tokens, {eta} left",
+    );
+    let (style, mut bar) = (style.expect("the template is valid"), None::<indicatif::ProgressBar>);
+    move |done, total| {
+        if done == total {
+            bar.take().inspect(|bar| bar.finish_and_clear());
+        } else if let Some(bar) = &bar {
+            if bar.elapsed().as_millis() > 300 {
+                bar.set_position(done as u64);
+            }
+        } else {
+            bar = Some(indicatif::ProgressBar::new(total as u64).with_style(style.clone()));
+        }
+    }
+}
+
 /// Generates a reply and prints it: as text while it grows, or as one JSON object at the end.
 pub(crate) fn answer(
     engine: &mut Engine,

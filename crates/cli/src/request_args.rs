@@ -85,7 +85,7 @@ impl RequestArgs {
             Some(drafter) => format!("speculation: {drafter}, {shape} of width {width}"),
             None if loaded.declined_drafting => "speculation: off".to_owned(),
             None => {
-                "speculation: off, as no drafter is bundled for this model; name one with --draft"
+                "speculation: off, as no drafter for this model is at hand; name one with --draft"
                     .to_owned()
             }
         });

@@ -71,7 +71,7 @@ fn speculation_that_cannot_run_is_an_error() {
         ("--draft bundled", "embedding_length"),
         ("--draft drafters/dflash2", "num_target_layers"),
         ("--draft missing.gguf", "missing.gguf"),
-        ("--draft mtp", "mtp"),
+        ("--draft mtp", "no MTP head"),
         ("--width 8", "needs a drafter"),
     ] {
         blockdraft(&format!("generate --model llama --prompt hi {flags}")).fails(1, &[cause]);
@@ -181,4 +181,42 @@ fn perplexity_and_bench_cost_report_their_figures() {
     ] {
         assert!(cost.pointer(time).and_then(Value::as_f64) > Some(0.0), "{time} in {cost}");
     }
+}
+
+#[test]
+fn auto_prefers_a_drafter_at_hand_to_the_mtp_head() {
+    let (folder, cache) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let copy = |name: &str, to: std::path::PathBuf| {
+        std::fs::create_dir_all(to.parent().unwrap()).unwrap();
+        std::fs::copy(blockdraft_testkit::fixture(name), &to).map(|_| to).unwrap()
+    };
+    let model = copy("qwen35/model.gguf", folder.path().join("qwen.gguf"));
+    let chosen = || {
+        let mut command = blockdraft("generate --prompt-ids 1,2 --max-tokens 3");
+        command.with("--model", &model).env("HF_HUB_CACHE", cache.path()).json()["speculation"]["drafters"].clone()
+    };
+    copy("drafters/dflash2-glimmer/model.gguf", folder.path().join("for-another-model.gguf"));
+    assert_eq!(chosen(), serde_json::json!(["mtp"]));
+    for place in [
+        cache.path().join("models--a--Tiny-DFlash2/snapshots/0/model.gguf"),
+        folder.path().join("beside.gguf"),
+    ] {
+        let place = copy("drafters/dflash2/model.gguf", place);
+        assert!(place.starts_with(chosen()[0].as_str().unwrap()), "{}", place.display());
+    }
+}
+
+#[test]
+fn divergence_grows_as_bits_go() {
+    let divergence = |format: &str| {
+        let mut command = blockdraft("perplexity --model qwen3 --reference qwen3/model.gguf");
+        command
+            .with("--prompt", "The quick brown fox jumps over the lazy dog.")
+            .with("--quant", format)
+            .json()["kl_divergence"]
+            .as_f64()
+            .unwrap()
+    };
+    let [none, fine, coarse] = ["none", "q8_0", "q4_0"].map(divergence);
+    assert!(none.abs() < 1e-9 && none < fine && 10.0 * fine < coarse, "{none}, {fine}, {coarse}");
 }

@@ -2,18 +2,20 @@
 //!
 //! A page holds a *plane* of keys and one of values for each head of each layer. A plane is vectors
 //! of 16 elements. A key vector is one channel of 16 slots, in the order `[slots / 16][channels]`.
-//! A value vector is 16 channels of one slot, in the order `[channels / 16][slots]`. In Q8_0 the
-//! elements are followed by half-precision scales, `[channels / 32][slots]`.
+//! A value vector is 16 channels of one slot, in the order `[channels / 16][slots]`. Quantized
+//! elements are followed by half-precision scales, `[channels / 32][slots]`. In Q4_0 each pair of
+//! vectors shares 16 bytes, the first in the low nibbles.
 
 use std::ops::Range;
 
 use blockdraft_backend::{BackendError, KvFormat, KvShape, Result};
 use blockdraft_kv::{Move, PAGE_LEN};
 use blockdraft_parallel::{Floats, Ints, LANES, Simd, prefetch};
+use blockdraft_quant::Format;
 use bytemuck::{Pod, Zeroable};
 use half::f16;
 
-/// Channels that share a scale in Q8_0.
+/// Channels that share a scale.
 const GROUP: usize = 32;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -72,6 +74,10 @@ impl Kv {
             let range = self.plane_range(layer * heads + head, side);
             let plane = &mut bytemuck::cast_slice_mut(&mut self.pages[slot / PAGE_LEN])[range];
             for (group, values) in values.chunks(GROUP).enumerate() {
+                if format == KvFormat::Q4_0 {
+                    store_nibbles(plane, (head_dim, side, slot), group, values);
+                    continue;
+                }
                 let (vectors, mut inverse) = (values.as_chunks::<LANES>().0, 0.0);
                 if format == KvFormat::Q8_0 {
                     let mut largest = s.splat(0.0);
@@ -81,7 +87,8 @@ impl Kv {
                     let scale = largest.largest() / 127.0;
                     inverse = if scale >= f32::MIN_POSITIVE { 1.0 / scale } else { 0.0 };
                     let bytes = f16::from_f32(scale).min(f16::MAX).to_le_bytes();
-                    plane[scale_offset(head_dim, group, slot)..][..2].copy_from_slice(&bytes);
+                    plane[scale_offset(PAGE_LEN * head_dim, group, slot)..][..2]
+                        .copy_from_slice(&bytes);
                 }
                 for (index, vector) in vectors.iter().enumerate() {
                     let (x, place) = (
@@ -122,18 +129,27 @@ impl Kv {
     ) {
         let head_dim = self.shape.head_dim;
         match self.shape.format {
-            KvFormat::Q8_0 => {
-                let scales = plane[PAGE_LEN * head_dim..].as_chunks::<{ 2 * LANES }>().0;
-                for (index, (out, codes)) in out.iter_mut().zip(plane.as_chunks().0).enumerate() {
-                    prefetch(&next[0], index * LANES);
+            format @ (KvFormat::Q8_0 | KvFormat::Q4_0) => {
+                let halvings = usize::from(format == KvFormat::Q4_0);
+                let (bytes, scales) = plane.split_at((PAGE_LEN * head_dim) >> halvings);
+                let (vectors, scales) =
+                    (bytes.as_chunks::<LANES>().0, scales.as_chunks::<{ 2 * LANES }>().0);
+                for (index, out) in out.iter_mut().enumerate().take(2 * head_dim) {
+                    prefetch(&next[0], (index >> halvings) * LANES);
+                    let mut codes = vectors[index >> halvings];
+                    if format == KvFormat::Q4_0 {
+                        codes.iter_mut().for_each(|code| {
+                            *code = (*code >> (index % 2 * 4) & 15).wrapping_sub(8)
+                        });
+                    }
                     let scale = if side == Side::Keys {
                         let tile = usize::from(index >= head_dim);
                         s.load_f16(&scales[(index - tile * head_dim) / GROUP * 2 + tile])
                     } else {
-                        let at = scale_offset(head_dim, index / PAGE_LEN * LANES / GROUP, index);
+                        let at = scale_offset(bytes.len(), index / PAGE_LEN * LANES / GROUP, index);
                         s.load_f16(&bytemuck::cast([[plane[at], plane[at + 1]]; LANES]))
                     };
-                    *out = (s.load_i8(codes) * scale).to_array();
+                    *out = (s.load_i8(&codes) * scale).to_array();
                 }
             }
             KvFormat::F16 => {
@@ -148,28 +164,30 @@ impl Kv {
 
     pub(crate) fn copy_slot(&mut self, Move { from, to }: Move) {
         let KvShape { layers, heads, head_dim, format, .. } = self.shape;
-        let (mut element_bytes, mut scales) = (format.head_bytes(head_dim) / head_dim, 0);
-        if format == KvFormat::Q8_0 {
-            (element_bytes, scales) = (1, head_dim.div_ceil(GROUP));
-        }
-        for head in 0..layers * heads {
-            for side in [Side::Keys, Side::Values] {
-                let start = self.plane_range(head, side).start;
-                let mut copy = |source: usize, target: usize, len: usize| {
-                    for byte in start..start + len {
-                        let value = bytemuck::cast_slice::<_, u8>(&self.pages[from / PAGE_LEN])
-                            [source + byte];
-                        bytemuck::cast_slice_mut(&mut self.pages[to / PAGE_LEN])[target + byte] =
-                            value;
+        let is_quantized = matches!(format, KvFormat::Q8_0 | KvFormat::Q4_0);
+        let scales = if is_quantized { head_dim.div_ceil(GROUP) } else { 0 };
+        let row_bytes = format.head_bytes(head_dim) - 2 * scales;
+        let (size, mut source) = (row_bytes / head_dim, Vec::new());
+        for (head, side) in
+            (0..layers * heads).flat_map(|head| [(head, Side::Keys), (head, Side::Values)])
+        {
+            let range = self.plane_range(head, side);
+            // One page may hold both slots.
+            self.plane((from / PAGE_LEN) as u32, head, side).clone_into(&mut source);
+            let target = &mut bytemuck::cast_slice_mut(&mut self.pages[to / PAGE_LEN])[range];
+            for channel in 0..head_dim {
+                let [from, to] = [from, to].map(|slot| place(head_dim, side, slot, channel).0);
+                match size {
+                    0 => set_nibble(target, to, source[nibble(from).0] >> nibble(from).1),
+                    _ => {
+                        target[to * size..][..size].copy_from_slice(&source[from * size..][..size])
                     }
-                };
-                for channel in 0..head_dim {
-                    let offset = |slot| place(head_dim, side, slot, channel).0 * element_bytes;
-                    copy(offset(from), offset(to), element_bytes);
                 }
-                for group in 0..scales {
-                    copy(scale_offset(head_dim, group, from), scale_offset(head_dim, group, to), 2);
-                }
+            }
+            for group in 0..scales {
+                let [from, to] =
+                    [from, to].map(|slot| scale_offset(PAGE_LEN * row_bytes, group, slot));
+                target[to..][..2].copy_from_slice(&source[from..][..2]);
             }
         }
     }
@@ -193,8 +211,37 @@ fn place(head_dim: usize, side: Side, slot: usize, channel: usize) -> (usize, us
 }
 
 #[inline(always)]
-fn scale_offset(head_dim: usize, group: usize, slot: usize) -> usize {
-    PAGE_LEN * head_dim + 2 * (group * PAGE_LEN + slot % PAGE_LEN)
+fn scale_offset(element_bytes: usize, group: usize, slot: usize) -> usize {
+    element_bytes + 2 * (group * PAGE_LEN + slot % PAGE_LEN)
+}
+
+/// The byte and the shift of an element in Q4_0.
+fn nibble(element: usize) -> (usize, usize) {
+    (element / (2 * LANES) * LANES + element % LANES, element / LANES % 2 * 4)
+}
+
+fn set_nibble(plane: &mut [u8], element: usize, code: u8) {
+    let (byte, shift) = nibble(element);
+    plane[byte] = plane[byte] & !(15 << shift) | (code & 15) << shift;
+}
+
+fn store_nibbles(
+    plane: &mut [u8],
+    (head_dim, side, slot): (usize, Side, usize),
+    group: usize,
+    values: &[f32],
+) {
+    let (mut padded, mut block) = ([0.0; GROUP], [0; 18]);
+    padded[..values.len()].copy_from_slice(values);
+    Format::Q4_0.encode(&padded, &mut block);
+    plane[scale_offset(PAGE_LEN * head_dim / 2, group, slot)..][..2].copy_from_slice(&block[..2]);
+    for i in 0..values.len() {
+        set_nibble(
+            plane,
+            place(head_dim, side, slot, group * GROUP + i).0,
+            block[2 + i % 16] >> (i / 16 * 4),
+        );
+    }
 }
 
 #[inline(always)]

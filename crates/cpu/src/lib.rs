@@ -7,7 +7,9 @@
 mod attention;
 mod backend;
 mod cache;
+mod dry;
 mod rows;
 
 pub use backend::Cpu;
 pub use blockdraft_parallel::Isa;
+pub use dry::DryCpu;

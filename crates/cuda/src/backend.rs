@@ -2,7 +2,7 @@
 
 use blockdraft_backend::{
     Backend, Convolution, DeltaNet, Heads, KvShape, Layout, Mask, Norm, Profile, Result, Rotation,
-    Selector, StateShape,
+    Selector, StateShape, Usage,
 };
 use blockdraft_kv::Move;
 use blockdraft_parallel::ThreadPool;
@@ -19,7 +19,7 @@ use crate::device::Device;
 use crate::error::unsupported;
 use crate::kernels::Kernel;
 use crate::matmul::Matrix;
-use crate::memory::Memory;
+use crate::memory::{Memory, Purpose};
 use crate::queue::{Grid, Queue};
 use crate::state::State;
 
@@ -54,6 +54,12 @@ impl Cuda {
     pub fn emulated() -> std::result::Result<Cuda, CudaError> {
         crate::emulator::load()?;
         Self::on(Device::open(true)?)
+    }
+
+    /// A backend that needs no card, for planning. It counts the very allocations that a card would
+    /// make, but reads no weights and launches nothing, and every result is zero.
+    pub fn dry() -> std::result::Result<Cuda, CudaError> {
+        Self::on(Device::dry())
     }
 
     fn on(device: Device) -> std::result::Result<Cuda, CudaError> {
@@ -92,7 +98,7 @@ impl Backend for Cuda {
     }
 
     fn vector(&mut self, values: &[f32]) -> Result<Vector> {
-        let mut memory = Memory::new(&self.queue.device, size_of_val(values), "the weights")?;
+        let mut memory = Memory::new(&self.queue.device, size_of_val(values), Purpose::Weights)?;
         memory.write(0, values)?;
         Ok(Vector { values: memory, len: values.len() })
     }
@@ -369,6 +375,10 @@ impl Backend for Cuda {
 
     fn finish(&mut self) -> Result<()> {
         self.queue.finish()
+    }
+
+    fn usage(&self) -> Option<Usage> {
+        Some(*self.queue.device.usage())
     }
 
     fn kernel_launches(&self) -> u64 {

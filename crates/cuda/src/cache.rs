@@ -13,7 +13,7 @@ use crate::buffer::Buffer;
 use crate::device::Device;
 use crate::error::unsupported;
 use crate::kernels::Kernel;
-use crate::memory::Memory;
+use crate::memory::{Memory, Purpose};
 use crate::queue::Grid;
 
 const _: () = assert!(PAGE_LEN == PAGE_SLOTS as usize);
@@ -43,6 +43,7 @@ impl Kv {
             KvFormat::F32 => (KV_F32, 4 * d),
             KvFormat::F16 => (KV_F16, 2 * d),
             KvFormat::Q8_0 => (KV_Q8_0, d),
+            KvFormat::Q4_0 => (KV_Q4_0, d / 2),
             other => return Err(unsupported(format!("a cache in {other}"))),
         };
         let first_layer = KvLayer {
@@ -60,7 +61,7 @@ impl Kv {
         let page_bytes = PAGE_LEN * self.shape.slot_bytes();
         while self.pages.len() < pages {
             let count = (SLAB_BYTES / page_bytes).clamp(1, MOST_SLAB_PAGES);
-            let slab = Memory::new(device, count * page_bytes, "the KV cache")?;
+            let slab = Memory::new(device, count * page_bytes, Purpose::Cache)?;
             self.pages.extend((0..count).map(|page| slab.address() + (page * page_bytes) as u64));
             self.slabs.push(slab);
         }

@@ -1,7 +1,8 @@
 //! The driver, the card, and the one stream that all work goes to.
 
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
+use blockdraft_backend::Usage;
 use cudarc::driver::result::{self, stream::StreamKind};
 use cudarc::driver::sys::{self, CUdevice_attribute::*};
 
@@ -26,7 +27,9 @@ pub(crate) struct Device {
     pub(crate) card: Card,
     pub(crate) stream: sys::CUstream,
     ordinal: sys::CUdevice,
+    /// Null in a dry run, which makes no driver call.
     context: sys::CUcontext,
+    usage: Mutex<Usage>,
     /// Dropped memory, which queued launches may still name.
     dropped: Mutex<Vec<sys::CUdeviceptr>>,
 }
@@ -73,16 +76,38 @@ impl Device {
         };
         // SAFETY: as above. The context is released on drop.
         let context = unsafe { result::primary_ctx::retain(ordinal) }.to("open the card")?;
-        let mut device = Device {
-            card,
-            stream: std::ptr::null_mut(),
-            ordinal,
-            context,
-            dropped: Mutex::default(),
-        };
+        let mut device = Device::dry();
+        (device.card, device.ordinal, device.context) = (card, ordinal, context);
         device.bind()?;
         device.stream = result::stream::create(StreamKind::NonBlocking).to("create a stream")?;
         Ok(device)
+    }
+
+    /// No allocation depends on the card, so any will do.
+    pub(crate) fn dry() -> Device {
+        let card = Card {
+            name: "planned card".to_owned(),
+            multiprocessors: 82,
+            shared_bytes: 99 << 10,
+            overlaps_launches: false,
+        };
+        let (stream, context) = (std::ptr::null_mut(), std::ptr::null_mut());
+        Device {
+            card,
+            stream,
+            ordinal: 0,
+            context,
+            usage: Mutex::default(),
+            dropped: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn is_dry(&self) -> bool {
+        self.context.is_null()
+    }
+
+    pub(crate) fn usage(&self) -> MutexGuard<'_, Usage> {
+        self.usage.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn claim_driver(emulated: bool) -> Result<(), CudaError> {
@@ -92,6 +117,9 @@ impl Device {
 
     /// Makes this thread's driver calls go to the card.
     pub(crate) fn bind(&self) -> Result<(), CudaError> {
+        if self.is_dry() {
+            return Ok(());
+        }
         // SAFETY: the context lives as long as `self`.
         unsafe { result::ctx::set_current(self.context) }.to("select the card")
     }
@@ -103,17 +131,20 @@ impl Device {
 
     /// Free and total bytes.
     pub(crate) fn memory(&self) -> Result<(usize, usize), CudaError> {
+        if self.is_dry() {
+            return Ok((0, 0));
+        }
         self.bind()?;
         result::mem_get_info().to("read the card's free memory")
     }
 
     pub(crate) fn free_later(&self, address: sys::CUdeviceptr) {
-        self.dropped.lock().unwrap_or_else(|poisoned| poisoned.into_inner()).push(address);
+        self.dropped.lock().unwrap_or_else(PoisonError::into_inner).push(address);
     }
 
     /// Call only when no launch is queued or running.
     pub(crate) fn free_dropped(&self) {
-        let mut dropped = self.dropped.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        let mut dropped = self.dropped.lock().unwrap_or_else(PoisonError::into_inner);
         for address in dropped.drain(..) {
             // SAFETY: its owner is gone, and no work is left that names it. A failure only leaks.
             let _ = unsafe { result::free_sync(address) };
@@ -123,6 +154,9 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
+        if self.is_dry() {
+            return;
+        }
         let _ = self
             .bind()
             .and_then(|()| if self.stream.is_null() { Ok(()) } else { self.synchronize() });

@@ -31,7 +31,7 @@ mod tests {
     use crate::Cuda;
     use crate::args::CopyArgs;
     use crate::kernels::Kernel;
-    use crate::memory::Memory;
+    use crate::memory::{Memory, Purpose};
     use crate::queue::Grid;
 
     /// The faults of cuda/emulation/faults.cu, with what the emulator says of each that it stops.
@@ -56,8 +56,10 @@ mod tests {
             "faults",
             ".entry reverse_with_fault(reverse_with_fault_param_0[24])".to_owned(),
         )?;
-        let (mut from, to) =
-            (Memory::new(&queue.device, 256, "")?, Memory::new(&queue.device, 256, "")?);
+        let (mut from, to) = (
+            Memory::new(&queue.device, 256, Purpose::Scratch)?,
+            Memory::new(&queue.device, 256, Purpose::Scratch)?,
+        );
         from.write(0, &Vec::from_iter(0..64_u32))?;
         let mut args = CopyArgs { from: from.address(), to: to.address(), bytes: 0 };
         edit(&mut args);

@@ -25,7 +25,7 @@ pub(crate) struct Launch {
     pub(crate) grid: [u32; 3],
     pub(crate) block: [u32; 3],
     pub(crate) shared_bytes: usize,
-    pub(crate) args: [u64; 22],
+    pub(crate) args: [u64; 24],
 }
 
 struct Graph(sys::CUgraphExec);

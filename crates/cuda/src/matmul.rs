@@ -10,7 +10,7 @@ use crate::buffer::{Buffer, groups, groups_per_block};
 use crate::device::Card;
 use crate::error::unsupported;
 use crate::kernels::Kernel;
-use crate::memory::Memory;
+use crate::memory::{Memory, Purpose};
 use crate::pack::{Packing, TILE};
 use crate::queue::Grid;
 
@@ -27,6 +27,7 @@ const MOST_OUTPUTS: usize = 65_535 * 2 * TILE;
 pub struct Matrix {
     records: Memory,
     packing: Packing,
+    scale: f32,
     pub(crate) outputs: usize,
     pub(crate) inputs: usize,
 }
@@ -112,7 +113,10 @@ impl Cuda {
         let tile_bytes = inputs.div_ceil(packing.step()) * packing.record_bytes();
         let (tiles, run_tiles) = (outputs.div_ceil(TILE), RUN_BYTES.div_ceil(tile_bytes));
         self.queue.finish()?;
-        let mut records = Memory::new(&self.queue.device, tiles * tile_bytes, "the weights")?;
+        let mut records = Memory::new(&self.queue.device, tiles * tile_bytes, Purpose::Weights)?;
+        if self.queue.device.is_dry() {
+            return Ok(Matrix { records, packing, scale: source.scale(), outputs, inputs });
+        }
         let mut run = vec![0; run_tiles.min(tiles) * tile_bytes];
         for first in (0..tiles).step_by(run_tiles) {
             let run = &mut run[..run_tiles.min(tiles - first) * tile_bytes];
@@ -127,7 +131,7 @@ impl Cuda {
             });
             records.write(first * tile_bytes, run)?;
         }
-        Ok(Matrix { records, packing, outputs, inputs })
+        Ok(Matrix { records, packing, scale: source.scale(), outputs, inputs })
     }
 
     /// Sets `out` to the `rows` rows of `table` that `ids` numbers, with `id_stride` words between them.
@@ -144,7 +148,7 @@ impl Cuda {
             ids,
             out,
             id_stride: id_stride as i32,
-            scale,
+            scale: scale * table.scale,
         };
         let kernel = Kernel::for_format("decode_rows", table.packing.format);
         self.queue.launch(kernel, Grid::new([rows, table.steps()], 32), args)
@@ -174,7 +178,14 @@ impl Cuda {
         let mut blocks = 0;
         for (part, &(matrix, out)) in parts.iter_mut().zip(matrices) {
             let (weights, outputs) = (matrix.records.address(), matrix.outputs as i32);
-            *part = MatmulPart { weights, out, outputs, first_block: blocks as i32 };
+            *part = MatmulPart {
+                weights,
+                out,
+                outputs,
+                first_block: blocks as i32,
+                scale: matrix.scale,
+                inverse_scale: matrix.scale.recip(),
+            };
             blocks += if is_gated { 0 } else { matrix.outputs.div_ceil(plan.tiles * TILE) };
         }
         if is_gated {

@@ -9,22 +9,46 @@ use cudarc::driver::{DriverError, result, sys};
 use crate::device::Device;
 use crate::error::Attempt;
 
+/// The driver rounds an allocation of half of this, or more, up to a multiple of it.
+const DRIVER_PAGE: usize = 2 << 20;
+/// Any aligned address but 0 serves in a dry run.
+const DRY_ADDRESS: u64 = 1 << 40;
+
+#[derive(Clone, Copy, Default)]
+pub(crate) enum Purpose {
+    Weights,
+    Cache,
+    State,
+    #[default]
+    Scratch,
+}
+
+impl Purpose {
+    fn name(self) -> &'static str {
+        ["the weights", "the KV cache", "recurrent state", "scratch"][self as usize]
+    }
+}
+
 /// Memory on the card. The default holds none, at address 0.
 #[derive(Default)]
 pub(crate) struct Memory {
     device: Option<Arc<Device>>,
     address: u64,
     len: usize,
+    purpose: Purpose,
 }
 
 impl Memory {
-    pub(crate) fn new(device: &Arc<Device>, len: usize, purpose: &'static str) -> Result<Memory> {
+    pub(crate) fn new(device: &Arc<Device>, len: usize, purpose: Purpose) -> Result<Memory> {
         if len == 0 {
             return Ok(Memory::default());
         }
         device.bind()?;
-        // SAFETY: the host never reads the fresh memory in place.
-        let allocated = unsafe { result::malloc_sync(len) };
+        let allocated = match device.is_dry() {
+            true => Ok(DRY_ADDRESS),
+            // SAFETY: the host never reads the fresh memory in place.
+            false => unsafe { result::malloc_sync(len) },
+        };
         if allocated == Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) {
             let (free, total) = device.memory()?;
             let [len, free, total] =
@@ -33,20 +57,45 @@ impl Memory {
                 "{len:.1} MiB more are needed, and the {} has {free:.1} of its {total:.1} MiB free",
                 device.card.name
             );
-            return Err(BackendError::Memory { purpose, cause });
+            return Err(BackendError::Memory { purpose: purpose.name(), cause });
         }
-        Ok(Memory { address: allocated.to("allocate memory")?, device: Some(device.clone()), len })
+        let memory = Memory {
+            address: allocated.to("allocate memory")?,
+            device: Some(device.clone()),
+            len,
+            purpose,
+        };
+        memory.count(device, |total, bytes| *total += bytes);
+        Ok(memory)
+    }
+
+    fn count(&self, device: &Device, change: fn(&mut usize, usize)) {
+        let usage = &mut *device.usage();
+        let totals = [&mut usage.weights, &mut usage.cache, &mut usage.state, &mut usage.scratch];
+        change(totals[self.purpose as usize], self.len);
+        if 2 * self.len >= DRIVER_PAGE {
+            change(&mut usage.rounding, self.len.next_multiple_of(DRIVER_PAGE) - self.len);
+        }
+    }
+
+    /// None if there is nothing to copy to or from.
+    fn on_card(&self) -> Option<&Device> {
+        self.device.as_deref().filter(|device| !device.is_dry())
     }
 
     pub(crate) fn address(&self) -> u64 {
         self.address
     }
 
-    /// Makes room for `len` bytes and returns their address. Growing loses the contents, and takes
-    /// a little extra so that it is rare.
+    /// Makes room for `len` bytes and returns their address. Growing loses the contents. It rounds
+    /// up by at most an eighth, so that it is rare and the size depends on no earlier one.
     pub(crate) fn reserve(&mut self, device: &Arc<Device>, len: usize) -> Result<u64> {
         if len > self.len {
-            *self = Memory::new(device, len.max(self.len + self.len / 2), "scratch")?;
+            *self = Memory::new(
+                device,
+                len.next_multiple_of((len.next_power_of_two() / 16).max(256)),
+                Purpose::Scratch,
+            )?;
         }
         Ok(self.address)
     }
@@ -54,7 +103,7 @@ impl Memory {
     /// Copies from the host at once, ahead of any queued launch.
     pub(crate) fn write<T: Pod>(&mut self, offset: usize, values: &[T]) -> Result<()> {
         assert!(offset + size_of_val(values) <= self.len, "a write past {} bytes", self.len);
-        let Some(device) = self.device.as_ref().filter(|_| !values.is_empty()) else {
+        let Some(device) = self.on_card().filter(|_| !values.is_empty()) else {
             return Ok(());
         };
         device.bind()?;
@@ -69,7 +118,7 @@ impl Memory {
     pub(crate) fn read<T: Pod>(&self, count: usize) -> Result<Vec<T>> {
         assert!(count * size_of::<T>() <= self.len, "a read past {} bytes", self.len);
         let mut values = vec![T::zeroed(); count];
-        if let Some(device) = self.device.as_ref().filter(|_| count > 0) {
+        if let Some(device) = self.on_card().filter(|_| count > 0) {
             device.bind()?;
             // SAFETY: the range was checked, and `values` outlives the wait.
             let started =
@@ -83,6 +132,9 @@ impl Memory {
 impl Drop for Memory {
     fn drop(&mut self) {
         if let Some(device) = &self.device {
+            self.count(device, |total, bytes| *total -= bytes);
+        }
+        if let Some(device) = self.on_card() {
             device.free_later(self.address);
         }
     }
@@ -93,6 +145,8 @@ impl Drop for Memory {
 pub(crate) struct Mapped {
     device: Arc<Device>,
     host: *mut u8,
+    /// What `host` points into, in a dry run.
+    stand_in: Vec<u32>,
     address: u64,
     len: usize,
 }
@@ -105,11 +159,27 @@ impl Mapped {
         device: &Arc<Device>,
         len: usize,
     ) -> std::result::Result<Mapped, crate::CudaError> {
+        if device.is_dry() {
+            let mut stand_in = vec![0; len.div_ceil(4)];
+            return Ok(Mapped {
+                device: device.clone(),
+                host: stand_in.as_mut_ptr().cast(),
+                stand_in,
+                address: DRY_ADDRESS,
+                len,
+            });
+        }
         device.bind()?;
         // SAFETY: the memory is zeroed below, before anything reads it.
         let host = unsafe { result::malloc_host(len, sys::CU_MEMHOSTALLOC_DEVICEMAP) }
             .to("lock host memory")?;
-        let mut mapped = Mapped { device: device.clone(), host: host.cast(), address: 0, len };
+        let mut mapped = Mapped {
+            device: device.clone(),
+            host: host.cast(),
+            stand_in: Vec::new(),
+            address: 0,
+            len,
+        };
         // SAFETY: `host` is a mapped allocation of `len` bytes.
         unsafe {
             mapped.host.write_bytes(0, len);
@@ -131,7 +201,7 @@ impl Mapped {
 
 impl Drop for Mapped {
     fn drop(&mut self) {
-        if self.device.bind().is_ok() {
+        if self.stand_in.is_empty() && self.device.bind().is_ok() {
             // SAFETY: this is the only owner. A failure only leaks.
             let _ = unsafe { result::free_host(self.host.cast()) };
         }

@@ -7,7 +7,7 @@ use blockdraft_backend::Result;
 use crate::Cuda;
 use crate::args::{CopyArgs, ROW_THREADS};
 use crate::kernels::Kernel;
-use crate::memory::Memory;
+use crate::memory::{Memory, Purpose};
 use crate::queue::Grid;
 
 const BLOCK_BYTES: usize = 64 * ROW_THREADS as usize;
@@ -19,7 +19,7 @@ impl Cuda {
     /// many times the card's cache.
     pub fn measure_bandwidth(&mut self, bytes: usize) -> Result<f64> {
         let bytes = bytes.next_multiple_of(BLOCK_BYTES).max(BLOCK_BYTES);
-        let mut memory = Memory::new(&self.queue.device, bytes, "measuring bandwidth")?;
+        let mut memory = Memory::new(&self.queue.device, bytes, Purpose::Scratch)?;
         // Varied bits, since a card may move zeros faster.
         let pattern: Vec<u32> = (0..bytes.min(16 << 20) as u32 / 4)
             .map(|i| i.wrapping_mul(0x9E37_79B1).rotate_left(i))

@@ -75,7 +75,7 @@ impl Queue {
 
     /// Queues a launch, unless its grid is empty.
     pub(crate) fn launch<A: Pod>(&mut self, kernel: Kernel, grid: Grid, args: A) -> Result<()> {
-        if !grid.blocks.contains(&0) {
+        if !grid.blocks.contains(&0) && !self.device.is_dry() {
             let mut launch = Launch {
                 function: self.kernels.function(kernel, size_of::<A>())?,
                 grid: grid.blocks.map(|len| len as u32),

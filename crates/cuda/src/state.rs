@@ -9,7 +9,7 @@ use crate::batch::Batch;
 use crate::buffer::Buffer;
 use crate::error::unsupported;
 use crate::kernels::Kernel;
-use crate::memory::Memory;
+use crate::memory::{Memory, Purpose};
 use crate::queue::{Grid, Queue};
 
 /// The state of every recurrent layer of a model, for each sequence.
@@ -67,7 +67,7 @@ impl State {
                 let state = Memory::new(
                     &queue.device,
                     4 * shape.layers * shape.state_len(),
-                    "recurrent state",
+                    Purpose::State,
                 )?;
                 self.sequences.push(Sequence {
                     state,

@@ -26,7 +26,7 @@ pub enum DraftError {
     #[error(
         "the drafter {drafter} does not fit {target}: its `{field}` is {found}, but the target {target_has}; use a drafter trained for this model"
     )]
-    Misfit { drafter: String, target: String, field: String, found: String, target_has: String },
+    Misfit { drafter: String, target: String, field: Box<str>, found: Box<str>, target_has: String },
 }
 
 impl DraftError {
@@ -41,8 +41,8 @@ impl DraftError {
         DraftError::Misfit {
             drafter,
             target,
-            field: field.to_owned(),
-            found: format!("{found:?}"),
+            field: field.into(),
+            found: format!("{found:?}").into(),
             target_has,
         }
     }

@@ -45,8 +45,8 @@ pub(crate) fn check(drafter: &Checkpoint, target: &Checkpoint) -> Result<()> {
         Some(&(id, text)) if differing.len() * 100 > theirs.len() => Err(DraftError::Misfit {
             drafter: drafter.name().to_owned(),
             target: target.name().to_owned(),
-            field: if drafter.is_gguf() { KEY } else { "tokenizer.json" }.to_owned(),
-            found: format!("another vocabulary, with {:?} as token {id}", own[id]),
+            field: if drafter.is_gguf() { KEY } else { "tokenizer.json" }.into(),
+            found: format!("another vocabulary, with {:?} as token {id}", own[id]).into(),
             target_has: format!("has {text:?} there"),
         }),
         _ => Ok(()),

@@ -10,7 +10,7 @@ pub enum FormatError {
     #[error(
         "{file} is truncated: it has {found} bytes, but {part} needs {needed}; download it again"
     )]
-    Truncated { file: String, part: String, found: usize, needed: u128 },
+    Truncated { file: String, part: String, found: usize, needed: String },
     #[error("{file}: {cause}")]
     Invalid { file: String, cause: String },
     #[error("{file} lacks `{key}`")]

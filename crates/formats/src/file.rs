@@ -83,7 +83,7 @@ impl File {
                 file: self.name.clone(),
                 part: part(),
                 found,
-                needed: end,
+                needed: end.to_string(),
             });
         }
         Ok(end as usize)

@@ -23,6 +23,8 @@ pub enum ModelError {
     Shape { file: String, tensor: String, found: Vec<usize>, needed: Vec<usize> },
     #[error("{file}: tensor `{tensor}` is no part of the model that its settings describe")]
     UnusedTensor { file: String, tensor: String },
+    #[error("{file}: tensor `{tensor}` is {found}, but must be a scale above 0")]
+    Scale { file: String, tensor: String, found: f32 },
     #[error("token {token} is outside the model's vocabulary of {vocab} tokens")]
     UnknownToken { token: u32, vocab: usize },
 }

@@ -71,7 +71,7 @@ fn settings_that_would_compute_another_model_are_refused() {
         ("model_type", json!("gpt2"), "`gpt2` is not supported"),
         ("attention_bias", json!(true), "attention_bias"),
         ("hidden_act", json!("gelu"), "hidden_act"),
-        ("rope_parameters", json!({ "rope_type": "yarn" }), "rope_parameters.rope_type"),
+        ("rope_parameters", json!({ "rope_type": "longrope" }), "rope_parameters.rope_type"),
         ("num_key_value_heads", json!(3), "num_key_value_heads"),
         ("num_attention_heads", json!(0), "num_attention_heads"),
         ("hidden_size", json!(-1), "hidden_size"),
@@ -88,4 +88,44 @@ fn settings_that_would_compute_another_model_are_refused() {
         load(&fixture("drafters/dflash2/model.gguf"), Quantization::None),
         &["is a drafter"],
     );
+}
+
+#[test]
+fn yarn_matches_transformers() {
+    let folder = copy_of("llama");
+    edit_json(&folder.path().join("config.json"), |config| {
+        config["rope_parameters"] = json!({
+            "rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 256,
+        });
+    });
+    let logits = logits_of(&mut load(folder.path(), Quantization::None).unwrap());
+    // The start of the last row, from transformers in float32 with these settings.
+    assert_close(
+        &logits[47 * 512..][..6],
+        &[-5.135, -0.7485, 1.8046, 0.7016, -2.7044, -1.0373],
+        1e-3,
+        "yarn",
+    );
+}
+
+#[test]
+fn a_scale_beside_a_matrix_multiplies_it() {
+    let (folder, mut tensors) =
+        (copy_of("llama"), Tensors::open(&fixture("llama/model.safetensors")));
+    let mut load_with = |up: f32, down: f32| {
+        tensors.set("model.layers.2.mlp.up_proj.scale", &[1], &[up]);
+        tensors.set("model.layers.2.mlp.down_proj.scale", &[1], &[down]);
+        tensors.save(&folder.path().join("model.safetensors"));
+        load(folder.path(), Quantization::None).map(|mut model| logits_of(&mut model))
+    };
+    let golden = Tensors::golden("llama").floats("logits");
+    assert_close(&load_with(4.0, 0.25).unwrap(), &golden, 1e-3, "scales that cancel");
+    assert!(
+        load_with(4.0, 1.0)
+            .unwrap()
+            .iter()
+            .zip(&golden)
+            .any(|(found, golden)| (found - golden).abs() > 0.5)
+    );
+    assert_refused(load_with(0.0, 1.0), &["up_proj.scale", "above 0"]);
 }

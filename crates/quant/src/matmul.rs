@@ -158,6 +158,9 @@ fn multiply_panel(
     if !sums.is_empty() {
         with_kernel!(matrix.format(), |K| vectorize!(isa, |s| K::multiply(s, panel, input, sums)));
     }
+    if matrix.scale != 1.0 {
+        sums.as_flattened_mut().iter_mut().for_each(|sum| *sum *= matrix.scale);
+    }
 }
 
 #[inline(always)]

@@ -12,6 +12,7 @@ pub struct Packed {
     format: Format,
     rows: usize,
     cols: usize,
+    pub(crate) scale: f32,
     panel_bytes: usize,
     bytes: Region,
 }
@@ -36,7 +37,7 @@ impl Packed {
                 with_kernel!(format, |K| K::pack(format, row, lane, panel));
             }
         });
-        Ok(Packed { format, rows, cols, panel_bytes, bytes })
+        Ok(Packed { format, rows, cols, scale: source.scale(), panel_bytes, bytes })
     }
 
     /// The format of the weights.
@@ -54,6 +55,7 @@ impl Packed {
         assert!(row < self.rows && values.len() == self.cols, "row {row} of {:?}", self.shape());
         let (panel, lane) = (self.panel(row / LANES), row % LANES);
         with_kernel!(self.format, |K| vectorize!(isa, |s| K::decode(s, panel, lane, values)));
+        values.iter_mut().for_each(|value| *value *= self.scale);
     }
 
     pub(crate) fn panels(&self) -> usize {

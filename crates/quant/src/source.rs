@@ -11,6 +11,10 @@ pub trait MatrixSource: Sync {
     fn format(&self) -> Format;
     /// The number of rows (outputs) and of columns (inputs).
     fn shape(&self) -> (usize, usize);
+    /// A factor of every weight that its blocks leave out, as NVFP4 files have. It is above 0.
+    fn scale(&self) -> f32 {
+        1.0
+    }
     /// Fills `bytes`, which is exactly their size, with the given rows.
     fn read(&self, rows: Range<usize>, bytes: &mut [u8]);
 }
@@ -20,6 +24,7 @@ pub trait MatrixSource: Sync {
 pub struct Encoded {
     format: Format,
     cols: usize,
+    scale: f32,
     bytes: Vec<u8>,
 }
 
@@ -30,7 +35,12 @@ impl Encoded {
             cols > 0 && bytes.len().is_multiple_of(format.bytes_for(cols)),
             "whole rows of {cols}"
         );
-        Encoded { format, cols, bytes }
+        Encoded { format, cols, scale: 1.0, bytes }
+    }
+
+    /// The same bytes, with a [`scale`](MatrixSource::scale).
+    pub fn with_scale(self, scale: f32) -> Self {
+        Encoded { scale, ..self }
     }
 
     /// Quantizes rows of `cols` values. Panics unless a row is whole blocks.
@@ -45,12 +55,13 @@ impl Encoded {
         let (rows, cols) = source.shape();
         let mut bytes = vec![0; rows * source.format().bytes_for(cols)];
         source.read(0..rows, &mut bytes);
-        Self::new(source.format(), bytes, cols)
+        Self::new(source.format(), bytes, cols).with_scale(source.scale())
     }
 
     /// Decodes one row into `values`.
     pub fn decode_row(&self, row: usize, values: &mut [f32]) {
         self.format.decode(self.bytes_of(row..row + 1), values);
+        values.iter_mut().for_each(|value| *value *= self.scale);
     }
 
     fn bytes_of(&self, rows: Range<usize>) -> &[u8] {
@@ -62,6 +73,10 @@ impl Encoded {
 impl MatrixSource for Encoded {
     fn format(&self) -> Format {
         self.format
+    }
+
+    fn scale(&self) -> f32 {
+        self.scale
     }
 
     fn shape(&self) -> (usize, usize) {

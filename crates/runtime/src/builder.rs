@@ -1,18 +1,25 @@
 //! Loading an engine.
 
-use blockdraft_backend::KvFormat;
-use blockdraft_cpu::{Cpu, Isa};
+use blockdraft_backend::{Backend, KvFormat};
+use blockdraft_cpu::{Cpu, DryCpu, Isa};
+use blockdraft_cuda::Cuda;
 use blockdraft_formats::{Checkpoint, FormatError};
 use blockdraft_models::{LoadOptions, ModelConfig, Quantization};
+use blockdraft_quant::Format;
 use blockdraft_text::{ChatTemplate, Tokenizer};
 use blockdraft_verify::Sampling;
 
 use crate::decoder::{Decode, Decoder, Source};
 use crate::error::Result;
-use crate::{Device, Engine};
+use crate::fit::{CUDA_CONTEXT_BYTES, host_budget};
+use crate::{Device, Engine, Error, MemoryPlan};
+
+/// A model that has no room for this many tokens is refused, unless fewer are asked for.
+const LEAST_CONTEXT: usize = 1024;
 
 /// The settings of an [`Engine`] that are fixed when it loads.
 #[must_use]
+#[derive(Clone, Copy)]
 pub struct EngineBuilder<'a> {
     target: &'a Checkpoint,
     drafter: Option<Source<'a>>,
@@ -46,6 +53,11 @@ impl<'a> EngineBuilder<'a> {
         EngineBuilder { drafter: Some(Source::Mtp), ..self }
     }
 
+    /// Does not speculate.
+    pub fn without_drafter(self) -> Self {
+        EngineBuilder { drafter: None, ..self }
+    }
+
     /// What to do with float weights, the drafter's too.
     pub fn quantization(mut self, quantization: Quantization) -> Self {
         self.options.quantization = quantization;
@@ -58,8 +70,8 @@ impl<'a> EngineBuilder<'a> {
         self
     }
 
-    /// The most tokens in a prompt and its reply together. The default is the trained length. It
-    /// takes no memory until it is used.
+    /// The most tokens in a prompt and its reply together. The default is the trained length, or
+    /// what fits. It takes no memory until it is used.
     pub fn context(self, tokens: usize) -> Self {
         EngineBuilder { context: Some(tokens), ..self }
     }
@@ -79,41 +91,126 @@ impl<'a> EngineBuilder<'a> {
         EngineBuilder { isa, ..self }
     }
 
-    /// Loads everything. The checkpoints are not needed afterwards.
+    /// The context that was set, or else the trained length.
+    pub fn wanted_context(&self) -> Result<usize> {
+        self.context.map_or_else(|| Ok(ModelConfig::read(self.target)?.context), Ok)
+    }
+
+    /// The device that it would try first, and the bytes that a [`MemoryPlan`] may take there. Those
+    /// are None for a card that cannot be opened.
+    pub fn available_memory(&self) -> Result<(Device, Option<usize>)> {
+        let card = (self.device != Device::Cpu).then(|| self.device.open_card().ok()).flatten();
+        Ok(match (self.device, card) {
+            (Device::Cpu | Device::Auto, None) => (Device::Cpu, Some(host_budget())),
+            (device, card) => (device.or_card(), card.as_ref().map(card_budget).transpose()?),
+        })
+    }
+
+    /// The memory that the engine would take, on a card unless the device is the CPU. It needs no
+    /// card and reads no matrix, and it is most exact for contexts that come near `budget` bytes.
+    pub fn plan(&self, budget: usize) -> Result<MemoryPlan> {
+        // The program's own memory includes the tokenizer.
+        let _tokenizer = Tokenizer::load(self.target)?;
+        self.rehearse(budget)
+    }
+
+    fn rehearse(&self, budget: usize) -> Result<MemoryPlan> {
+        let mut decoder = match self.device {
+            Device::Cpu => self.load(DryCpu::default())?,
+            _ => self.load(Cuda::dry()?)?,
+        };
+        MemoryPlan::rehearse(&mut *decoder, self.device, self.wanted_context()?, budget)
+    }
+
+    /// Loads everything, if it fits. The checkpoints are not needed afterwards.
     pub fn build(self) -> Result<Engine> {
-        let context = self.context.unwrap_or(ModelConfig::read(self.target)?.context);
+        ModelConfig::read(self.target)?;
         let (tokenizer, template) =
             (Tokenizer::load(self.target)?, ChatTemplate::load(self.target)?);
         let sampling = recommended_sampling(self.target)?;
-        let (device, (decoder, description)) = match self.device {
-            Device::Cpu => (Device::Cpu, self.load_on_cpu()?),
-            Device::Auto => match self.load_on_card() {
-                Err(reason) if reason.is_the_devices() => {
-                    let (decoder, cpu) = self.load_on_cpu()?;
-                    (Device::Cpu, (decoder, format!("{cpu}; {reason}")))
+        let (on_cpu, on_card) = (self.device(Device::Cpu), self.device(self.device.or_card()));
+        let (device, (decoder, description, context)) = match self.device {
+            Device::Cpu => (Device::Cpu, on_cpu.load_on_cpu()?),
+            device => match on_card.load_on_card() {
+                Err(reason) if device == Device::Auto && reason.is_the_devices() => {
+                    let (decoder, cpu, context) = on_cpu.load_on_cpu()?;
+                    (Device::Cpu, (decoder, format!("{cpu}; {reason}"), context))
                 }
-                loaded => (Device::Cuda, loaded?),
+                loaded => (on_card.device, loaded?),
             },
-            card => (card, self.load_on_card()?),
         };
-        Ok(Engine { decoder, tokenizer, template, sampling, device, description, context })
+        Ok(Engine {
+            decoder,
+            tokenizer,
+            template,
+            sampling,
+            device,
+            description,
+            context,
+            on_prefill: Box::new(|_, _| ()),
+        })
     }
 
-    fn load_on_cpu(&self) -> Result<(Box<dyn Decode>, String)> {
+    fn load<B: Backend>(&self, backend: B) -> Result<Box<dyn Decode>> {
+        Ok(Box::new(Decoder::load(backend, self.target, self.drafter, self.options)?))
+    }
+
+    /// The decoder, the device in words, and the context.
+    fn load_on_cpu(&self) -> Result<(Box<dyn Decode>, String, usize)> {
+        // Host memory comes and goes, so a context that was asked for may still be used in part.
+        let wanted = self.wanted_context()?;
+        let fitting =
+            EngineBuilder { context: self.context.map(|_| wanted.min(LEAST_CONTEXT)), ..*self }
+                .fitting_context(host_budget())?;
         let threads = self.threads.unwrap_or_else(Cpu::default_threads);
-        let decoder =
-            Decoder::load(Cpu::new(self.isa, threads)?, self.target, self.drafter, self.options)?;
-        Ok((
-            Box::new(decoder),
-            format!("{}, {threads} thread{}", self.isa, if threads == 1 { "" } else { "s" }),
-        ))
+        let description =
+            format!("{}, {threads} thread{}", self.isa, if threads == 1 { "" } else { "s" });
+        Ok((self.load(Cpu::new(self.isa, threads)?)?, description, self.context.unwrap_or(fitting)))
     }
 
-    fn load_on_card(&self) -> Result<(Box<dyn Decode>, String)> {
+    fn load_on_card(&self) -> Result<(Box<dyn Decode>, String, usize)> {
         let cuda = self.device.open_card()?;
-        let name = cuda.name().to_owned();
-        Ok((Box::new(Decoder::load(cuda, self.target, self.drafter, self.options)?), name))
+        let (name, context) = (cuda.name().to_owned(), self.fitting_context(card_budget(&cuda)?)?);
+        Ok((self.load(cuda)?, name, context))
     }
+
+    /// The context to run with, or a refusal that names the settings which would fit.
+    fn fitting_context(&self, budget: usize) -> Result<usize> {
+        let (plan, wanted) = (self.rehearse(budget)?, self.wanted_context()?);
+        let (context, most) =
+            (self.context.unwrap_or(wanted.min(LEAST_CONTEXT)), plan.max_context(budget));
+        if most >= context {
+            return Ok(most.min(wanted));
+        }
+        let mut ways = Vec::from_iter((most > 0).then(|| format!("a context of {most}")));
+        for (way, other) in [
+            ("a q8_0 cache", self.kv(KvFormat::Q8_0)),
+            ("a q4_0 cache", self.kv(KvFormat::Q4_0)),
+            ("no drafter", self.without_drafter()),
+            ("weights quantized to q4_k", self.quantization(Quantization::To(Format::Q4_K))),
+        ] {
+            ways.extend(
+                (other.rehearse(budget)?.total_bytes(context) <= budget).then(|| way.to_owned()),
+            );
+        }
+        let advice = if ways.is_empty() {
+            "it needs a smaller file".to_owned()
+        } else {
+            format!("it would fit with {}", ways.join(", or "))
+        };
+        Err(Error::DoesNotFit {
+            device: self.device,
+            context,
+            needed: plan.total_bytes(context),
+            free: budget,
+            advice,
+        })
+    }
+}
+
+/// The driver's context, which a plan counts, has been made already.
+fn card_budget(cuda: &Cuda) -> Result<usize> {
+    Ok(cuda.memory()?.0 + CUDA_CONTEXT_BYTES)
 }
 
 fn recommended_sampling(checkpoint: &Checkpoint) -> std::result::Result<Sampling, FormatError> {

@@ -35,6 +35,10 @@ impl Device {
         }
     }
 
+    pub(crate) fn or_card(self) -> Device {
+        if self == Device::Auto { Device::Cuda } else { self }
+    }
+
     pub(crate) fn open_card(self) -> Result<Cuda, CudaError> {
         match self {
             #[cfg(feature = "cuda-emulated")]
@@ -58,7 +62,7 @@ impl Error {
     /// Whether the fault lies with the device, so that another might do.
     pub(crate) fn is_the_devices(&self) -> bool {
         match self {
-            Error::Cuda(_) => true,
+            Error::Cuda(_) | Error::DoesNotFit { .. } => true,
             Error::Backend(error)
             | Error::Model(ModelError::Backend(error))
             | Error::Draft(

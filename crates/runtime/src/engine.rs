@@ -26,6 +26,7 @@ pub struct Engine {
     pub(crate) device: Device,
     pub(crate) description: String,
     pub(crate) context: usize,
+    pub(crate) on_prefill: Box<dyn FnMut(usize, usize) + Send>,
 }
 
 impl Engine {
@@ -62,6 +63,16 @@ impl Engine {
     /// The same in words, with the reason if a card was passed over.
     pub fn device_description(&self) -> &str {
         &self.description
+    }
+
+    /// The most tokens in a prompt and its reply together.
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    /// Calls `report` as a prompt is read, with the tokens that are done and those to do in all.
+    pub fn on_prefill(&mut self, report: impl FnMut(usize, usize) + Send + 'static) {
+        self.on_prefill = Box::new(report);
     }
 
     /// The bytes of the target's matrices in each format, most first.
@@ -114,7 +125,13 @@ impl Engine {
         let (decoder, started) = (&mut *self.decoder, Instant::now());
         let launched = decoder.kernel_launches();
         let fresh = &prompt[decoder.rewind_to(context)..];
-        let first = decoder.prefill(fresh, Some(&mut sampler))?;
+        let (mut first, mut done) = (None, 0);
+        for chunk in fresh.chunks(decoder.prefill_rows()) {
+            (self.on_prefill)(done, fresh.len());
+            done += chunk.len();
+            first = decoder.prefill(chunk, (done == fresh.len()).then_some(&mut sampler))?;
+        }
+        (self.on_prefill)(done, done);
         (writer.reply.prefilled, writer.reply.prefill_time) = (fresh.len(), started.elapsed());
         writer.extend(first);
 

@@ -19,6 +19,13 @@ pub enum Error {
     Draft(#[from] blockdraft_draft::DraftError),
     #[error(transparent)]
     Sampling(#[from] blockdraft_verify::SamplingError),
+    #[error(
+        "with a context of {context} tokens the model needs {} MiB on {device}, which has {} MiB free; {advice}",
+        needed.div_ceil(1 << 20), free >> 20
+    )]
+    DoesNotFit { device: crate::Device, context: usize, needed: usize, free: usize, advice: String },
+    #[error("the reference has {reference} tokens in its vocabulary, and the model {model}")]
+    OtherVocabulary { model: usize, reference: usize },
     #[error("the prompt is empty")]
     EmptyPrompt,
     #[error("{tokens} tokens do not fit in a context of {context}")]

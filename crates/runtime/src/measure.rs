@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use blockdraft_backend::Profile;
 use blockdraft_verify::{Sampler, Sampling, SamplingError, Tree};
 
+use crate::decoder::Decode;
 use crate::engine::check_width;
 use crate::error::Result;
 use crate::{Engine, Error};
@@ -20,6 +21,10 @@ pub struct Perplexity {
     pub value: f64,
     /// The tokens that were scored.
     pub tokens: usize,
+    /// The mean Kullback-Leibler divergence of its predictions from a reference's, in nats.
+    pub divergence: Option<f64>,
+    /// The share of positions at which the two have the same likeliest token.
+    pub same_top: Option<f64>,
 }
 
 /// Something to time, with its number of rows.
@@ -38,27 +43,67 @@ impl Engine {
     /// Cuts `tokens` into pieces as long as the context, and scores each piece's tokens after its
     /// first `unscored`, which is at least 1.
     pub fn perplexity(&mut self, tokens: &[u32], unscored: usize) -> Result<Perplexity> {
+        self.score(None, tokens, unscored)
+    }
+
+    /// The same, and how far it is from `reference`: the same model in a finer format, say.
+    pub fn perplexity_against(
+        &mut self,
+        reference: &mut Engine,
+        tokens: &[u32],
+        unscored: usize,
+    ) -> Result<Perplexity> {
+        match (self.config().vocab, reference.config().vocab) {
+            (model, reference) if model != reference => {
+                Err(Error::OtherVocabulary { model, reference })
+            }
+            _ => self.score(Some(&mut *reference.decoder), tokens, unscored),
+        }
+    }
+
+    fn score(
+        &mut self,
+        reference: Option<&mut (dyn Decode + 'static)>,
+        tokens: &[u32],
+        unscored: usize,
+    ) -> Result<Perplexity> {
         self.config().check_tokens(tokens)?;
-        let (unscored, vocab, decoder) = (unscored.max(1), self.config().vocab, &mut *self.decoder);
-        let (mut loss, mut scored) = (0.0, 0);
+        let (unscored, vocab) = (unscored.max(1), self.config().vocab);
+        let mut decoders = Vec::from_iter([&mut *self.decoder].into_iter().chain(reference));
+        let (mut loss, mut divergence, mut agreed, mut scored) = (0.0, 0.0, 0.0, 0);
         for piece in tokens.chunks(self.context.max(1)).filter(|piece| piece.len() > unscored) {
-            decoder.truncate(0);
-            decoder.prefill(&piece[..unscored - 1], None)?;
+            for decoder in &mut decoders {
+                decoder.truncate(0);
+                decoder.prefill(&piece[..unscored - 1], None)?;
+            }
             let inputs = piece[unscored - 1..piece.len() - 1].chunks(SCORED_ROWS).map(Tree::chain);
             for (chain, next) in inputs.zip(piece[unscored..].chunks(SCORED_ROWS)) {
-                loss += decoder
-                    .logits(&chain)?
-                    .chunks(vocab)
-                    .zip(next)
-                    .map(|(logits, &next)| surprise(logits, next))
-                    .sum::<f64>();
-                if loss.is_nan() {
+                let logits = decoders
+                    .iter_mut()
+                    .map(|decoder| decoder.logits(&chain))
+                    .collect::<Result<Vec<_>>>()?;
+                for (row, &next) in next.iter().enumerate() {
+                    let rows = Vec::from_iter(
+                        logits
+                            .iter()
+                            .map(|logits| log_probabilities(&logits[row * vocab..][..vocab])),
+                    );
+                    loss -= rows[0][next as usize];
+                    if let [own, theirs] = &rows[..] {
+                        divergence +=
+                            theirs.iter().zip(own).map(|(p, q)| p.exp() * (p - q)).sum::<f64>();
+                        agreed += f64::from(likeliest(own) == likeliest(theirs));
+                    }
+                }
+                if (loss + divergence).is_nan() {
                     return Err(SamplingError::NotFinite {
-                        position: decoder.committed().len() as u32,
+                        position: decoders[0].committed().len() as u32,
                     }
                     .into());
                 }
-                decoder.commit(&chain, &Vec::from_iter(0..chain.width()))?;
+                decoders.iter_mut().try_for_each(|decoder| {
+                    decoder.commit(&chain, &Vec::from_iter(0..chain.width()))
+                })?;
                 scored += next.len();
             }
         }
@@ -69,7 +114,9 @@ impl Engine {
                 context: self.context,
             });
         }
-        Ok(Perplexity { value: (loss / scored as f64).exp(), tokens: scored })
+        let [divergence, same_top] =
+            [divergence, agreed].map(|sum| (decoders.len() == 2).then_some(sum / scored as f64));
+        Ok(Perplexity { value: (loss / scored as f64).exp(), tokens: scored, divergence, same_top })
     }
 
     /// Times one pass after `depth` tokens of context, which are kept for the next call.
@@ -115,9 +162,12 @@ impl Engine {
     }
 }
 
-/// The negative log-probability of `token`.
-fn surprise(logits: &[f32], token: u32) -> f64 {
+fn log_probabilities(logits: &[f32]) -> Vec<f64> {
     let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    let total: f64 = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum();
-    total.ln() + f64::from(largest - logits[token as usize])
+    let log_total = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum::<f64>().ln();
+    logits.iter().map(|logit| f64::from(logit - largest) - log_total).collect()
+}
+
+fn likeliest(values: &[f64]) -> Option<usize> {
+    (0..values.len()).max_by(|&a, &b| values[a].total_cmp(&values[b]))
 }

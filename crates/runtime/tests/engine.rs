@@ -136,8 +136,12 @@ fn memory_follows_the_tokens_and_not_the_context() {
 #[test]
 fn streamed_pieces_join_to_the_reply_and_can_cancel_it() {
     let (mut engine, mut joined) = (engine("llama", true, |builder| builder), String::new());
-    let reply =
-        engine.stream(&request(&[9], 50), |text| ControlFlow::Continue(joined += text)).unwrap();
+    let reply = engine
+        .stream(&request(&[9], 50), |text| {
+            joined += text;
+            ControlFlow::Continue(())
+        })
+        .unwrap();
     assert_eq!(joined, reply.text);
     let cancelled = engine.stream(&request(&[9], 50), |_| ControlFlow::Break(())).unwrap();
     assert_eq!((cancelled.tokens.len(), cancelled.finish), (1, Finish::Cancelled));
@@ -191,4 +195,55 @@ fn bad_requests_are_refused_and_harm_nothing() {
     assert_refused(engine.perplexity(&[1], 1), &["no token to score"]);
     assert_refused(engine.time(Pass::Verify(4), 5), &["9 tokens"]);
     assert_eq!(engine.generate(&request(&[1, 2], 4)).unwrap().tokens, before);
+}
+
+/// Prompts that go on from the last reply, go back a little, and go back a long way.
+#[test]
+fn every_pair_gives_plain_tokens_whatever_was_cached() {
+    let pairs = blockdraft_testkit::DRAFTERS
+        .iter()
+        .chain(&[("qwen35", "qwen35"), ("glimmer/model.gguf", "glimmer")]);
+    for (seed, &(drafter, model)) in (0..).zip(pairs) {
+        let [target, checkpoint] =
+            [model, drafter].map(|name| Checkpoint::open(fixture(name)).unwrap());
+        let builder = Engine::builder(&target)
+            .device(Device::Cpu)
+            .kv(KvFormat::ALL[seed % KvFormat::ALL.len()]);
+        let (mut warm, mut prompt) =
+            (builder.drafter(&checkpoint).build().unwrap(), Vec::from_iter(0..150));
+        for (round, cut) in [0, 0, 3, 90].into_iter().enumerate() {
+            prompt.truncate(prompt.len() - cut);
+            let mut request = request(&prompt, 40);
+            (request.sampling.temperature, request.sampling.seed) =
+                ((round % 2) as f32, seed as u64);
+            let expected = builder.build().unwrap().generate(&request).unwrap().tokens;
+            (request.width, request.shape) =
+                (Some(6 + 5 * round), Some([Shape::Chain, Shape::Tree][round / 2]));
+            let reply = warm.generate(&request).unwrap();
+            assert_eq!(reply.tokens, expected, "{drafter}, round {round}");
+            assert!(
+                round != 1 || reply.prefilled == 1,
+                "{drafter} read {} tokens again",
+                reply.prefilled
+            );
+            assert!(
+                drafter != model || round > 0 || reply.tau() > 5.0,
+                "a greedy model agrees with itself"
+            );
+            prompt.extend(expected);
+        }
+    }
+}
+
+#[test]
+fn a_window_frees_its_old_pages() {
+    let mut engine = engine("glimmer", false, |builder| builder);
+    engine.generate(&request(&[1; 3200], 1)).unwrap();
+    // Two full layers hold 100 pages. The six with a window hold a chunk of the prompt and a little more.
+    let page = 32 * 2 * 64;
+    assert!(
+        (200 * page..=(200 + 6 * 7) * page).contains(&engine.cache_bytes()),
+        "{}",
+        engine.cache_bytes() / page
+    );
 }

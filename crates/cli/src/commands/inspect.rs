@@ -7,7 +7,7 @@ use blockdraft_runtime::fingerprint;
 use serde_json::{Map, Value, json};
 
 use crate::bundled;
-use crate::model_args::open_checkpoint;
+use crate::drafters::open_checkpoint;
 use crate::output::{print, size};
 
 /// Longer values, such as vocabularies and templates, are summarised.

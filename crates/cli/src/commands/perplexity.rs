@@ -17,6 +17,9 @@ pub(crate) struct Args {
     /// Use only this many tokens from the start of the text.
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
+    /// Also give the KL divergence from this model, such as the same one unquantized.
+    #[arg(long, value_name = "MODEL")]
+    reference: Option<String>,
     /// Print one JSON object.
     #[arg(long)]
     json: bool,
@@ -26,13 +29,24 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> Result<()> {
     let text = args.text.read()?;
+    let reference = args.reference.map(|name| args.model.for_reference(&name));
     let mut engine = args.model.plain_by_default().load()?.engine;
     let mut tokens = engine.tokenizer().encode(&text);
     tokens.truncate(args.max_tokens.unwrap_or(usize::MAX));
-    let result = engine.perplexity(&tokens, args.unscored)?;
-    if args.json {
-        print(json!({ "perplexity": result.value, "tokens": result.tokens }))
-    } else {
-        print(format_args!("perplexity {:.4} over {} tokens", result.value, result.tokens))
+    let result = match reference {
+        Some(reference) => {
+            engine.perplexity_against(&mut reference.load()?.engine, &tokens, args.unscored)?
+        }
+        None => engine.perplexity(&tokens, args.unscored)?,
+    };
+    let mut object = json!({ "perplexity": result.value, "tokens": result.tokens });
+    let mut line = format!("perplexity {:.4} over {} tokens", result.value, result.tokens);
+    if let Some((divergence, same_top)) = result.divergence.zip(result.same_top) {
+        (object["kl_divergence"], object["same_top_token"]) = (divergence.into(), same_top.into());
+        line += &format!(
+            ", KL divergence {divergence:.5}, the same top token {:.1}% of the time",
+            100.0 * same_top
+        );
     }
+    if args.json { print(object) } else { print(line) }
 }

@@ -4,8 +4,8 @@ use anyhow::Result;
 use blockdraft_runtime::Tokenizer;
 use serde_json::json;
 
+use crate::drafters::open_checkpoint;
 use crate::input::TextArgs;
-use crate::model_args::open_checkpoint;
 use crate::{bundled, output};
 
 #[derive(clap::Args)]

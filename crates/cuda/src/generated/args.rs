@@ -22,6 +22,7 @@ pub const MATMUL_GATE: u32 = 2;
 pub const KV_F32: u32 = 0;
 pub const KV_F16: u32 = 1;
 pub const KV_Q8_0: u32 = 2;
+pub const KV_Q4_0: u32 = 3;
 pub const NOT_FINITE: u32 = 4294967295;
 pub const ALL_BANNED: u32 = 4294967294;
 #[repr(C)]

@@ -147,6 +147,24 @@ impl<'a, B: Backend> Weights<'a, B> {
         Ok(tensor)
     }
 
+    /// The factor that an NVFP4 file keeps beside a matrix.
+    fn scale_of(&mut self, matrix: &str) -> Result<f32> {
+        let stem = matrix.trim_end_matches(".weight");
+        // This one is for 4-bit inputs, and ours have 8 bits.
+        if let Ok(unneeded) = self.checkpoint.tensor(&format!("{stem}.input_scale")) {
+            self.used.insert(unneeded.name());
+        }
+        let Ok(tensor) = self.checkpoint.tensor(&format!("{stem}.scale")) else { return Ok(1.0) };
+        match self.floats(tensor.name(), &[1])?[0] {
+            scale if scale.is_normal() && scale > 0.0 => Ok(scale),
+            found => Err(ModelError::Scale {
+                file: tensor.file().to_owned(),
+                tensor: tensor.name().to_owned(),
+                found,
+            }),
+        }
+    }
+
     fn load(
         &mut self,
         name: &str,
@@ -161,7 +179,9 @@ impl<'a, B: Backend> Weights<'a, B> {
             .filter(|_| stored.is_float())
             .and_then(|format| fitting(format, shape[1]))
             .unwrap_or(stored);
-        let matrix = self.backend.matrix(&Source { tensor, stored, format, outputs, place })?;
+        let scale = self.scale_of(name)?;
+        let matrix =
+            self.backend.matrix(&Source { tensor, stored, format, scale, outputs, place })?;
         tensor.release(0..tensor.bytes().len());
         *self.bytes.entry(format.name()).or_default() +=
             format.packed_bytes_for(outputs * shape[1]);
@@ -186,6 +206,7 @@ struct Source<'a> {
     tensor: Tensor<'a>,
     stored: Format,
     format: Format,
+    scale: f32,
     outputs: usize,
     place: Place<'a>,
 }
@@ -193,6 +214,10 @@ struct Source<'a> {
 impl MatrixSource for Source<'_> {
     fn format(&self) -> Format {
         self.format
+    }
+
+    fn scale(&self) -> f32 {
+        self.scale
     }
 
     fn shape(&self) -> (usize, usize) {

@@ -3,13 +3,14 @@
 #[cfg(test)]
 mod tests;
 
-use blockdraft_backend::{Backend, Profile};
+use blockdraft_backend::{Backend, Profile, Usage};
 use blockdraft_draft::{Accepted, Anchor, Drafter};
 use blockdraft_formats::Checkpoint;
 use blockdraft_models::{Input, LoadOptions, Logits, Model, ModelConfig};
 use blockdraft_verify::{Lattice, Sampler, Step, Tree};
 
 use crate::error::Result;
+use crate::fit::WeightBytes;
 
 const SEQUENCE: usize = 0;
 
@@ -26,6 +27,9 @@ pub(crate) trait Decode: Send {
     fn config(&self) -> &ModelConfig;
     fn weight_bytes(&self) -> &[(&'static str, usize)];
     fn cache_bytes(&self) -> usize;
+    /// Zeros, and None, on a backend that keeps no count.
+    fn weights(&self) -> WeightBytes;
+    fn usage(&self) -> Option<Usage>;
     /// The most positions that the drafter can draft, if there is one.
     fn draft_depth(&self) -> Option<usize>;
     /// The tokens that both caches hold.
@@ -57,6 +61,7 @@ pub(crate) struct Decoder<B: Backend> {
     drafter: Option<Box<dyn Drafter<B>>>,
     backend: B,
     committed: Vec<u32>,
+    weights: WeightBytes,
 }
 
 impl<B: Backend> Decoder<B> {
@@ -75,12 +80,11 @@ impl<B: Backend> Decoder<B> {
                 Source::Mtp => blockdraft_draft::load_mtp(&mut backend, target, options),
             })
             .transpose()?;
-        Ok(Decoder {
-            model: Model::load(&mut backend, target, options)?,
-            drafter,
-            backend,
-            committed: Vec::new(),
-        })
+        let loaded = |backend: &B| backend.usage().map_or(0, |usage| usage.weights);
+        let mut weights = WeightBytes { drafter: loaded(&backend), ..WeightBytes::default() };
+        let model = Model::load(&mut backend, target, options)?;
+        weights.target = loaded(&backend) - weights.drafter;
+        Ok(Decoder { model, drafter, backend, committed: Vec::new(), weights })
     }
 
     fn forward(&mut self, input: Input<'_>) -> Result<(&mut B, &B::Buffer)> {
@@ -101,6 +105,14 @@ impl<B: Backend> Decode for Decoder<B> {
 
     fn cache_bytes(&self) -> usize {
         self.model.cache_bytes()
+    }
+
+    fn weights(&self) -> WeightBytes {
+        self.weights
+    }
+
+    fn usage(&self) -> Option<Usage> {
+        self.backend.usage()
     }
 
     fn draft_depth(&self) -> Option<usize> {

@@ -1,0 +1,24 @@
+//! The memory that a backend holds.
+
+/// Bytes, by what they are for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Matrices and vectors.
+    pub weights: usize,
+    /// Keys and values.
+    pub cache: usize,
+    /// Recurrent state.
+    pub state: usize,
+    /// Activations, tables, and the notes of recurrent layers.
+    pub scratch: usize,
+    /// What an allocator adds to those by rounding.
+    pub rounding: usize,
+}
+
+impl Usage {
+    /// All of it.
+    pub fn total(&self) -> usize {
+        self.weights + self.cache + self.state + self.scratch + self.rounding
+    }
+}

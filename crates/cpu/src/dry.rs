@@ -1,0 +1,250 @@
+//! Counts the memory that [`Cpu`](crate::Cpu) would take, and computes nothing.
+
+use blockdraft_backend::*;
+use blockdraft_kv::{Move, PAGE_LEN};
+use blockdraft_parallel::LANES;
+use blockdraft_quant::MatrixSource;
+use blockdraft_verify::{Lattice, Sampler, Step, Tree, walk_chosen};
+
+/// A backend that follows only shapes, for planning. It reads no weights, and every result is zero.
+#[derive(Default)]
+pub struct DryCpu {
+    usage: Usage,
+    /// The most values that a matmul has had to round.
+    widest_input: usize,
+}
+
+#[derive(Default)]
+pub struct Shape {
+    rows: usize,
+    columns: usize,
+    most: usize,
+}
+
+impl DryCpu {
+    fn shape(&mut self, out: &mut Shape, rows: usize, columns: usize) -> Result<()> {
+        (out.rows, out.columns) = (rows, columns);
+        grow(&mut self.usage.scratch, &mut out.most, 4 * rows * columns);
+        Ok(())
+    }
+
+    fn multiply(&mut self, out: &mut Shape, x: &Shape, outputs: usize) -> Result<()> {
+        // A byte for each value, and 12 for each 32.
+        grow(&mut self.usage.scratch, &mut self.widest_input, x.rows * x.columns * 11 / 8);
+        self.shape(out, x.rows, outputs)
+    }
+}
+
+/// Counts something that only ever grows.
+fn grow(total: &mut usize, held: &mut usize, bytes: usize) {
+    *total += bytes.saturating_sub(*held);
+    *held = bytes.max(*held);
+}
+
+impl Backend for DryCpu {
+    /// Outputs and inputs.
+    type Matrix = (usize, usize);
+    type Vector = usize;
+    type Buffer = Shape;
+    type Kv = (KvShape, usize);
+    /// With the bytes of the state and of the notes.
+    type State = (StateShape, [usize; 2]);
+    /// Rows, and picked rows.
+    type Batch = (usize, usize);
+
+    fn usage(&self) -> Option<Usage> {
+        Some(self.usage)
+    }
+
+    fn matrix(&mut self, source: &dyn MatrixSource) -> Result<Self::Matrix> {
+        let (outputs, inputs) = source.shape();
+        self.usage.weights +=
+            outputs.next_multiple_of(LANES) * source.format().packed_bytes_for(inputs);
+        Ok((outputs, inputs))
+    }
+
+    fn vector(&mut self, values: &[f32]) -> Result<usize> {
+        self.usage.weights += size_of_val(values);
+        Ok(values.len())
+    }
+
+    fn kv(&mut self, shape: KvShape) -> Result<Self::Kv> {
+        crate::cache::Kv::new(shape).map(|_| (shape, 0))
+    }
+
+    fn state(&mut self, shape: StateShape) -> Result<Self::State> {
+        Ok((shape, [0; 2]))
+    }
+
+    fn write(&mut self, out: &mut Shape, values: &[f32], columns: usize) -> Result<()> {
+        self.shape(out, values.len() / columns, columns)
+    }
+
+    fn read(&mut self, x: &Shape) -> Result<Vec<f32>> {
+        Ok(vec![0.0; x.rows * x.columns])
+    }
+
+    fn prepare(
+        &mut self,
+        batch: &mut Self::Batch,
+        layout: &Layout,
+        (shape, held): &mut Self::Kv,
+    ) -> Result<()> {
+        *batch = (layout.rows(), layout.picks().len());
+        grow(&mut self.usage.cache, held, layout.pages() * PAGE_LEN * shape.slot_bytes());
+        Ok(())
+    }
+
+    fn prepare_state(
+        &mut self,
+        (shape, [state, notes]): &mut Self::State,
+        layout: &Layout,
+    ) -> Result<()> {
+        let sequences =
+            layout.segments().iter().map(|segment| segment.sequence + 1).max().unwrap_or(0);
+        grow(&mut self.usage.state, state, 4 * sequences * shape.layers * shape.state_len());
+        let noted = layout
+            .segments()
+            .iter()
+            .map(|segment| segment.tree.width() * if segment.is_kept { 1 } else { shape.layers });
+        grow(&mut self.usage.scratch, notes, 4 * noted.sum::<usize>() * shape.note_len());
+        Ok(())
+    }
+
+    fn embed(
+        &mut self,
+        out: &mut Shape,
+        table: &Self::Matrix,
+        _: f32,
+        batch: &Self::Batch,
+    ) -> Result<()> {
+        self.shape(out, batch.0, table.1)
+    }
+
+    fn pick_rows(&mut self, out: &mut Shape, x: &Shape, batch: &Self::Batch) -> Result<()> {
+        self.shape(out, batch.1, x.columns)
+    }
+
+    fn copy_columns(&mut self, out: &mut Shape, x: &Shape, _: usize, parts: usize) -> Result<()> {
+        self.shape(out, x.rows, parts * x.columns)
+    }
+
+    fn rms_norm(&mut self, out: &mut Shape, x: &Shape, _: &Norm<Self>) -> Result<()> {
+        self.shape(out, x.rows, x.columns)
+    }
+
+    fn add_normed(&mut self, _: &mut Shape, _: &Shape, _: &Norm<Self>) -> Result<()> {
+        Ok(())
+    }
+
+    fn project(&mut self, x: &Shape, outputs: &mut [(&Self::Matrix, &mut Shape)]) -> Result<()> {
+        outputs.iter_mut().try_for_each(|(matrix, out)| self.multiply(out, x, matrix.0))
+    }
+
+    fn project_add(&mut self, sum: &mut Shape, x: &Shape, matrix: &Self::Matrix) -> Result<()> {
+        self.multiply(sum, x, matrix.0)
+    }
+
+    fn project_gated(
+        &mut self,
+        out: &mut Shape,
+        x: &Shape,
+        gate: &Self::Matrix,
+        _: &Self::Matrix,
+    ) -> Result<()> {
+        self.multiply(out, x, gate.0)
+    }
+
+    fn rope_angles(
+        &mut self,
+        out: &mut Shape,
+        rotation: &Rotation<Self>,
+        batch: &Self::Batch,
+    ) -> Result<()> {
+        self.shape(out, batch.0, rotation.frequencies)
+    }
+
+    fn norm_rope(
+        &mut self,
+        _: &mut Shape,
+        _: usize,
+        _: Option<&Norm<Self>>,
+        _: Option<&Shape>,
+    ) -> Result<()> {
+        Ok(())
+    }
+
+    fn store_kv(
+        &mut self,
+        _: &mut Self::Kv,
+        _: usize,
+        _: [&Shape; 2],
+        _: &Self::Batch,
+    ) -> Result<()> {
+        Ok(())
+    }
+
+    fn attend(
+        &mut self,
+        out: &mut Shape,
+        (queries, _): (&Shape, Option<&Shape>),
+        _: &Self::Kv,
+        _: usize,
+        _: Mask,
+        _: &Self::Batch,
+    ) -> Result<()> {
+        self.shape(out, queries.rows, queries.columns)
+    }
+
+    fn move_slots(&mut self, _: &mut Self::Kv, _: &[Move]) -> Result<()> {
+        Ok(())
+    }
+
+    fn delta_net(
+        &mut self,
+        out: &mut Shape,
+        [_, gates, ..]: [&Shape; 4],
+        _: &DeltaNet<Self>,
+        _: &mut Self::State,
+        _: usize,
+        _: &Self::Batch,
+    ) -> Result<()> {
+        self.shape(out, gates.rows, gates.columns)
+    }
+
+    fn commit_state(&mut self, _: &mut Self::State, _: usize, _: &[usize]) -> Result<()> {
+        Ok(())
+    }
+
+    fn convolve(
+        &mut self,
+        out: &mut Shape,
+        x: &Shape,
+        _: &Convolution<'_, Self>,
+        _: &Self::Batch,
+    ) -> Result<()> {
+        self.shape(out, x.rows, x.columns)
+    }
+
+    fn scale_logits(&mut self, _: &mut Shape, _: f32, _: Option<f32>) -> Result<()> {
+        Ok(())
+    }
+
+    fn candidates(&mut self, logits: &Shape, _: usize) -> Result<Vec<Vec<(u32, f32)>>> {
+        Ok(vec![vec![(0, 0.0)]; logits.rows])
+    }
+
+    fn lattices(
+        &mut self,
+        _: &Shape,
+        _: &Shape,
+        _: &Selector<Self>,
+        anchors: &[u32],
+    ) -> Result<Vec<Lattice>> {
+        Ok(vec![Lattice::new(); anchors.len()])
+    }
+
+    fn walk(&mut self, _: &Shape, trees: &mut [(&Tree, &mut Sampler)]) -> Result<Vec<Vec<Step>>> {
+        trees.iter_mut().map(|(tree, sampler)| Ok(walk_chosen(tree, sampler, |_| Ok(0))?)).collect()
+    }
+}
