@@ -164,6 +164,22 @@ typedef struct {
 
 typedef struct {
     Rows out;
+    PTR(const float) x;
+    PTR(const float) gain;
+    PTR(const float) bias;
+    float epsilon;
+    int unused;
+} LayerNormArgs;
+
+typedef struct {
+    Rows x;
+    PTR(const float) bias;
+    int then_gelu;
+    int unused;
+} BiasArgs;
+
+typedef struct {
+    Rows out;
     PTR(const float) gate;
     PTR(const float) up;
 } GateArgs;

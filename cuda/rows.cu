@@ -75,6 +75,36 @@ KERNEL(rms_norm, NormArgs, ROW_THREADS, 1) {
     store_activations(a.out, row, column, quad);
 }
 
+// The mean comes off before squaring, since a large one would swamp the variance.
+KERNEL(layer_norm, LayerNormArgs, ROW_THREADS, 1) {
+    begin_kernel();
+    const int row = blockIdx.x, columns = a.out.columns, column = own_column();
+    Ptr<const float> x = a.x + (u64)row * columns;
+    float sum = 0.0f, squares = 0.0f;
+    NO_UNROLL for (int at = threadIdx.x; at < columns; at += ROW_THREADS) sum += x[at];
+    const float mean = reduce_block(sum, Sum()) / (float)columns;
+    NO_UNROLL for (int at = threadIdx.x; at < columns; at += ROW_THREADS) {
+        float centred = x[at] - mean;
+        squares = fmaf(centred, centred, squares);
+    }
+    const float scale = 1.0f / sqrtf(reduce_block(squares, Sum()) / (float)columns + a.epsilon);
+    Floats4 quad = load_quad(a.x, columns, row, column);
+    Floats4 gain = load_quad(a.gain, columns, 0, column), bias = load_quad(a.bias, columns, 0, column);
+    UNROLL for (int i = 0; i < 4; i++) quad.at[i] = (quad.at[i] - mean) * scale * gain.at[i] + bias.at[i];
+    store_activations(a.out, row, column, quad);
+}
+
+KERNEL(add_bias, BiasArgs, ROW_THREADS, 1) {
+    begin_kernel();
+    const int row = blockIdx.x, columns = a.x.columns, column = own_column();
+    Floats4 quad = load_quad(a.x.values, columns, row, column), bias = load_quad(a.bias, columns, 0, column);
+    UNROLL for (int i = 0; i < 4; i++) {
+        quad.at[i] += bias.at[i];
+        if (a.then_gelu) quad.at[i] *= 0.5f * (1.0f + erff(quad.at[i] * 0.70710678f));
+    }
+    store_activations(a.x, row, column, quad);
+}
+
 // For a gate and an up matrix of different formats, which cannot share a matmul.
 KERNEL(gate_rows, GateArgs, ROW_THREADS, 1) {
     begin_kernel();

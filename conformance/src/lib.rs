@@ -7,6 +7,7 @@ mod matmul;
 mod models;
 mod recurrent;
 mod rows;
+mod vision;
 
 use blockdraft_backend::{Backend, KvFormat, KvShape, Layout, Paged};
 use blockdraft_testkit::random_floats;
@@ -30,6 +31,7 @@ pub fn checks<B: Backend>() -> Vec<Check<B>> {
         ("lattices agree with the reference", rows::lattices_agree),
         ("walks agree with the reference", rows::walks_agree),
         ("targets match their goldens", models::targets_match_goldens),
+        ("the vision tower matches its goldens", vision::matches_goldens),
         ("drafters match their goldens", drafters::match_goldens),
         ("speculation changes no bit", models::speculation_changes_no_bit),
     ]

@@ -5,8 +5,8 @@ use blockdraft_quant::MatrixSource;
 use blockdraft_verify::{Lattice, Sampler, Step, Tree};
 
 use crate::{
-    Convolution, DeltaNet, Heads, KvShape, Layout, Mask, Norm, Profile, Result, Rotation, Selector,
-    StateShape,
+    Activation, Convolution, DeltaNet, Heads, KvShape, Layout, Mask, Norm, Profile, Result,
+    Rotation, Selector, StateShape,
 };
 
 /// A device, and the operations that models are written in.
@@ -88,6 +88,21 @@ pub trait Backend: Sized + Send + 'static {
         sum: &mut Self::Buffer,
         x: &Self::Buffer,
         norm: &Norm<Self>,
+    ) -> Result<()>;
+    /// The same norm of each row less its mean, plus `bias`.
+    fn layer_norm(
+        &mut self,
+        out: &mut Self::Buffer,
+        x: &Self::Buffer,
+        norm: &Norm<Self>,
+        bias: &Self::Vector,
+    ) -> Result<()>;
+    /// Adds `bias` to each row, and then applies `activation`.
+    fn add_bias(
+        &mut self,
+        x: &mut Self::Buffer,
+        bias: &Self::Vector,
+        activation: Activation,
     ) -> Result<()>;
 
     /// Sets each output to its matrix times `x`.

@@ -25,4 +25,6 @@ pub use paged::Paged;
 pub use profile::Profile;
 pub use recurrent::{DeltaNet, StateShape, paths_to_leaves};
 pub use reference::Reference;
-pub use shapes::{Convolution, Heads, KvFormat, KvShape, Mask, Norm, Rotation, Selector};
+pub use shapes::{
+    Activation, Convolution, Heads, KvFormat, KvShape, Mask, Norm, Rotation, Selector,
+};

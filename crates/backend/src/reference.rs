@@ -8,8 +8,8 @@ use half::f16;
 
 use crate::host::{self, Buffer, dot};
 use crate::{
-    Backend, Convolution, DeltaNet, KvFormat, KvShape, Layout, Mask, Norm, Result, Rotation,
-    Selector, StateShape,
+    Activation, Backend, Convolution, DeltaNet, KvFormat, KvShape, Layout, Mask, Norm, Result,
+    Rotation, Selector, StateShape,
 };
 
 /// A slow scalar backend. It decodes quantized weights, and never rounds the inputs to them.
@@ -125,6 +125,33 @@ impl Backend for Reference {
     fn rms_norm(&mut self, out: &mut Buffer, x: &Buffer, norm: &Norm<Self>) -> Result<()> {
         out.set(x.values(), x.columns());
         out.values_mut().chunks_mut(x.columns()).for_each(|row| normalise(row, norm));
+        Ok(())
+    }
+
+    fn layer_norm(
+        &mut self,
+        out: &mut Buffer,
+        x: &Buffer,
+        norm: &Norm<Self>,
+        bias: &Vec<f32>,
+    ) -> Result<()> {
+        out.set(x.values(), x.columns());
+        for row in out.values_mut().chunks_mut(x.columns()) {
+            let mean = row.iter().map(|&x| f64::from(x)).sum::<f64>() / row.len() as f64;
+            row.iter_mut().for_each(|x| *x -= mean as f32);
+            normalise(row, norm);
+        }
+        self.add_bias(out, bias, Activation::Identity)
+    }
+
+    fn add_bias(&mut self, x: &mut Buffer, bias: &Vec<f32>, activation: Activation) -> Result<()> {
+        assert_eq!(x.columns(), bias.len(), "a bias for each channel");
+        for (x, bias) in x.values_mut().iter_mut().zip(bias.iter().cycle()) {
+            *x += bias;
+            if activation == Activation::Gelu {
+                *x *= (1.0 + libm::erff(*x * std::f32::consts::FRAC_1_SQRT_2)) / 2.0;
+            }
+        }
         Ok(())
     }
 

@@ -126,6 +126,15 @@ impl<B: Backend> Norm<B> {
     }
 }
 
+/// What follows a bias.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    /// Nothing.
+    Identity,
+    /// `x * (1 + erf(x / √2)) / 2`, not its approximation by tanh.
+    Gelu,
+}
+
 /// RoPE's frequencies.
 #[non_exhaustive]
 pub struct Rotation<B: Backend> {

@@ -4,6 +4,7 @@ mod bundled;
 mod commands;
 mod hub;
 mod input;
+mod mmproj;
 mod model_args;
 mod output;
 mod request_args;

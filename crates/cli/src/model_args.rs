@@ -1,11 +1,13 @@
 //! The flags that choose and load a model and its drafter.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, bail};
 use blockdraft_runtime::{Checkpoint, Device, Engine, Isa, KvFormat, Quantization};
 use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 
 use crate::output::{note, size};
-use crate::{Usage, bundled, hub};
+use crate::{Usage, bundled, hub, mmproj};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
@@ -16,6 +18,12 @@ pub(crate) struct ModelArgs {
     /// The drafter: auto (the bundled one, if it was trained for this model), none, bundled, a path or a hub id.
     #[arg(long, value_name = "DRAFTER")]
     draft: Vec<String>,
+    /// The vision tower of a GGUF model, loaded only for --image [default: the one *mmproj*.gguf
+    /// beside the model]
+    #[arg(long, value_name = "FILE")]
+    mmproj: Option<PathBuf>,
+    #[arg(skip)]
+    needs_vision: bool,
     /// Quantize float weights on load: none, q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k,
     /// q6_k, iq3_s, iq4_nl, iq4_xs, mxfp4, nvfp4, f16 or bf16 [default: q8_0 for safetensors; a GGUF
     /// stays as it is]
@@ -75,6 +83,11 @@ impl ModelArgs {
         self
     }
 
+    /// The same flags, for a command that may have images.
+    pub(crate) fn with_vision(self, needs_vision: bool) -> Self {
+        ModelArgs { needs_vision, ..self }
+    }
+
     pub(crate) fn load(&self) -> Result<Loaded> {
         let choice = self.draft_choice()?;
         let target = hub::open(&self.model)?;
@@ -84,11 +97,16 @@ impl ModelArgs {
             named => Some(named),
         };
         let checkpoint = drafter.map(open_checkpoint).transpose()?;
+        let tower =
+            self.needs_vision.then(|| mmproj::open(&target, self.mmproj.as_deref())).transpose()?;
 
         let mut builder =
             Engine::builder(&target).kv(self.kv).quantization(self.quant.unwrap_or_default());
         if let Some(checkpoint) = &checkpoint {
             builder = builder.drafter(checkpoint);
+        }
+        if let Some(mmproj) = &tower {
+            builder = builder.vision(mmproj.as_ref().unwrap_or(&target));
         }
         if let Some(context) = self.context {
             builder = builder.context(context);

@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use blockdraft_backend::host::{self, Buffer};
 use blockdraft_backend::{
-    Backend, BackendError, Convolution, DeltaNet, KvShape, Layout, Mask, Norm, Profile, Result,
-    Rotation, Selector, StateShape,
+    Activation, Backend, BackendError, Convolution, DeltaNet, KvShape, Layout, Mask, Norm, Profile,
+    Result, Rotation, Selector, StateShape,
 };
 use blockdraft_kv::Move;
 use blockdraft_parallel::{Isa, ThreadPool, vectorize};
@@ -144,6 +144,32 @@ impl Backend for Cpu {
             cpu.for_each_row(out, |row, out| {
                 out.copy_from_slice(x.row(row));
                 vectorize!(isa, |s| rows::normalise(s, out, norm));
+            });
+        })
+    }
+
+    fn layer_norm(
+        &mut self,
+        out: &mut Buffer,
+        x: &Buffer,
+        norm: &Norm<Self>,
+        bias: &Vec<f32>,
+    ) -> Result<()> {
+        let isa = self.isa;
+        out.reshape(x.rows(), x.columns());
+        self.timed("layer_norm", |cpu| {
+            cpu.for_each_row(out, |row, out| {
+                out.copy_from_slice(x.row(row));
+                vectorize!(isa, |s| rows::layer_norm(s, out, norm, bias));
+            });
+        })
+    }
+
+    fn add_bias(&mut self, x: &mut Buffer, bias: &Vec<f32>, activation: Activation) -> Result<()> {
+        let isa = self.isa;
+        self.timed("add_bias", |cpu| {
+            cpu.for_each_row(x, |_, row| {
+                vectorize!(isa, |s| rows::add_bias(s, row, bias, activation))
             });
         })
     }

@@ -1,6 +1,6 @@
 //! Kernels that work along one row.
 
-use blockdraft_backend::{Norm, host};
+use blockdraft_backend::{Activation, Norm, host};
 use blockdraft_parallel::{Floats, LANES, Simd, exp};
 
 use crate::Cpu;
@@ -18,6 +18,49 @@ pub(crate) fn normalise<S: Simd>(s: S, x: &mut [f32], norm: &Norm<Cpu>) {
     for (x, gain) in x.iter_mut().zip(&norm.gain) {
         *x = *x * scale * gain;
     }
+}
+
+#[inline(always)]
+pub(crate) fn layer_norm<S: Simd>(s: S, x: &mut [f32], norm: &Norm<Cpu>, bias: &[f32]) {
+    let (vectors, tail) = x.as_chunks::<LANES>();
+    let mut sums = s.splat(0.0);
+    for vector in vectors {
+        sums = sums + s.load(vector);
+    }
+    let mean = (sums.sum() + tail.iter().sum::<f32>()) / x.len() as f32;
+    x.iter_mut().for_each(|x| *x -= mean);
+    normalise(s, x, norm);
+    add_bias(s, x, bias, Activation::Identity);
+}
+
+#[inline(always)]
+pub(crate) fn add_bias<S: Simd>(s: S, row: &mut [f32], bias: &[f32], activation: Activation) {
+    assert_eq!(row.len(), bias.len(), "a bias for each channel");
+    row.iter_mut().zip(bias).for_each(|(x, bias)| *x += bias);
+    if activation == Activation::Gelu {
+        let (vectors, tail) = row.as_chunks_mut::<LANES>();
+        let mut last = [0.0; LANES];
+        last[..tail.len()].copy_from_slice(tail);
+        for vector in vectors.iter_mut().chain([&mut last]) {
+            *vector = gelu(s, s.load(vector)).to_array();
+        }
+        tail.copy_from_slice(&last[..tail.len()]);
+    }
+}
+
+/// `max(x, 0) - |x| erfc(|x| / √2) / 2`, with erfc to 1.5e-7 by Abramowitz and Stegun's 7.1.26.
+#[inline(always)]
+fn gelu<S: Simd>(s: S, x: S::F32) -> S::F32 {
+    let (zero, one) = (s.splat(0.0), s.splat(1.0));
+    // Past this the tail is below 1e-21, and soon after it would be slow subnormal arithmetic.
+    let magnitude = s.splat(10.0).min((zero - x).max(x));
+    let z = magnitude * s.splat(std::f32::consts::FRAC_1_SQRT_2);
+    let t = one / z.mul_add(s.splat(0.327_591_1), one);
+    let mut series = zero;
+    for factor in [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6] {
+        series = (series + s.splat(factor)) * t;
+    }
+    zero.max(x) - s.splat(0.5) * magnitude * series * exp(s, zero - z * z)
 }
 
 #[inline(always)]

@@ -1,8 +1,8 @@
 //! The backend's operations, each of which checks its shapes and queues launches.
 
 use blockdraft_backend::{
-    Backend, Convolution, DeltaNet, Heads, KvShape, Layout, Mask, Norm, Profile, Result, Rotation,
-    Selector, StateShape,
+    Activation, Backend, Convolution, DeltaNet, Heads, KvShape, Layout, Mask, Norm, Profile,
+    Result, Rotation, Selector, StateShape,
 };
 use blockdraft_kv::Move;
 use blockdraft_parallel::ThreadPool;
@@ -160,6 +160,35 @@ impl Backend for Cuda {
     fn rms_norm(&mut self, out: &mut Buffer, x: &Buffer, norm: &Norm<Self>) -> Result<()> {
         let out = out.reshape_rounded(&self.queue.device, x.rows, x.columns)?;
         self.launch_norm(out, x, norm, false)
+    }
+
+    fn layer_norm(
+        &mut self,
+        out: &mut Buffer,
+        x: &Buffer,
+        norm: &Norm<Self>,
+        bias: &Vector,
+    ) -> Result<()> {
+        let args = LayerNormArgs {
+            out: out.reshape_rounded(&self.queue.device, x.rows, x.columns)?,
+            x: x.address(),
+            gain: norm.gain.address(x.columns),
+            bias: bias.address(x.columns),
+            epsilon: norm.epsilon,
+            unused: 0,
+        };
+        self.launch_rows("layer_norm", x.shape(), args)
+    }
+
+    fn add_bias(&mut self, x: &mut Buffer, bias: &Vector, activation: Activation) -> Result<()> {
+        let (rows, columns) = x.shape();
+        let (x, then_gelu) = match activation {
+            Activation::Identity => (x.modify(), 0),
+            // An activation feeds a matmul.
+            Activation::Gelu => (x.reshape_rounded(&self.queue.device, rows, columns)?, 1),
+        };
+        let args = BiasArgs { x, bias: bias.address(columns), then_gelu, unused: 0 };
+        self.launch_rows("add_bias", (rows, columns), args)
     }
 
     fn project(&mut self, x: &Buffer, outputs: &mut [(&Matrix, &mut Buffer)]) -> Result<()> {

@@ -11,8 +11,13 @@ use crate::tensor::Entry;
 use crate::{Fields, FormatError, Tensor, gguf, locate, safetensors};
 
 /// The JSON files of a safetensors folder that are read when it is opened.
-const SETTINGS: [&str; 4] =
-    ["config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"];
+const SETTINGS: [&str; 5] = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "processor_config.json",
+];
 
 /// A model's tensors and settings.
 #[derive(Default)]
@@ -79,8 +84,8 @@ impl Checkpoint {
         self.settings("config.json").ok_or_else(missing)
     }
 
-    /// A safetensors folder's `generation_config.json`, `tokenizer_config.json` or
-    /// `special_tokens_map.json`, if it has that file.
+    /// A safetensors folder's `generation_config.json`, `tokenizer_config.json`,
+    /// `special_tokens_map.json` or `processor_config.json`, if it has that file.
     pub fn settings(&self, file_name: &str) -> Option<Fields<'_>> {
         self.settings.get(file_name).map(|(file, object)| Fields::new(file, object))
     }

@@ -23,6 +23,14 @@ pub enum ModelError {
     Shape { file: String, tensor: String, found: Vec<usize>, needed: Vec<usize> },
     #[error("{file}: tensor `{tensor}` is no part of the model that its settings describe")]
     UnusedTensor { file: String, tensor: String },
+    #[error("{model} cannot take images: only Muse Glimmer's vision is supported")]
+    NoVision { model: String },
+    #[error("{file} holds no vision tower; {advice}")]
+    NoTower { file: String, advice: &'static str },
+    #[error(
+        "{tower} makes embeddings of width {found}, but {model} has width {needed}; use the vision tower that was published with this model"
+    )]
+    TowerWidth { tower: String, model: String, found: usize, needed: usize },
     #[error("token {token} is outside the model's vocabulary of {vocab} tokens")]
     UnknownToken { token: u32, vocab: usize },
 }

@@ -12,7 +12,9 @@ mod memory;
 mod model;
 #[doc(hidden)]
 pub mod parts;
+mod vision;
 
 pub use config::{LoadOptions, ModelConfig, Quantization, fingerprint};
 pub use error::ModelError;
 pub use model::{Input, Logits, Model, Target};
+pub use vision::{Patches, Pixels, VisionConfig, VisionTower};

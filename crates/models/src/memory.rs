@@ -54,7 +54,7 @@ impl<B: Backend> Memory<B> {
         let mut layout = Layout::new();
         for pass in self.passes() {
             layout = Layout::new();
-            for &Input { sequence, tree, logits, is_kept } in inputs {
+            for &Input { sequence, tree, logits, is_kept, .. } in inputs {
                 let first = pass.cache.place(&mut layout, sequence, tree.clone());
                 let end = first + tree.width();
                 layout.pick(match logits {

@@ -29,18 +29,30 @@ pub struct Input<'a> {
     pub(crate) tree: &'a Tree,
     pub(crate) logits: Logits,
     pub(crate) is_kept: bool,
+    embeddings: &'a [(usize, &'a [f32])],
 }
 
 impl<'a> Input<'a> {
     /// Runs `tree` after what is committed of a sequence. The caller numbers sequences from 0.
     pub fn new(sequence: usize, tree: &'a Tree, logits: Logits) -> Self {
-        Input { sequence, tree, logits, is_kept: false }
+        Input { sequence, tree, logits, is_kept: false, embeddings: &[] }
+    }
+
+    /// The number of rows.
+    pub fn width(&self) -> usize {
+        self.tree.width()
     }
 
     /// Promises that the tree is a chain which will be committed whole, as a prompt is. Recurrent
     /// layers then need no notes of it.
     pub fn kept(self) -> Self {
         Input { is_kept: true, ..self }
+    }
+
+    /// Gives runs of nodes these rows, such as an image's, in place of their tokens' embeddings. Each
+    /// run comes with its first node. The rows enter the first layer as they are.
+    pub fn with_embeddings(self, embeddings: &'a [(usize, &'a [f32])]) -> Self {
+        Input { embeddings, ..self }
     }
 }
 
@@ -205,6 +217,7 @@ impl<B: Backend> Model<B> {
             }
             None => b.embed(residual, &self.embedding, 1.0, &full.batch)?,
         }
+        replace_embeddings(b, residual, inputs, self.config.hidden)?;
         for (index, layer) in self.layers.iter().enumerate() {
             let pass =
                 windowed.as_mut().filter(|_| !self.config.pattern.is_full(index)).unwrap_or(full);
@@ -249,6 +262,27 @@ impl<B: Backend> Model<B> {
             &self.buffers.features,
         )
     }
+}
+
+/// Goes through the host, which only the few passes that hold an image pay for.
+fn replace_embeddings<B: Backend>(
+    b: &mut B,
+    residual: &mut B::Buffer,
+    inputs: &[Input<'_>],
+    hidden: usize,
+) -> Result<()> {
+    if inputs.iter().all(|input| input.embeddings.is_empty()) {
+        return Ok(());
+    }
+    let (mut values, mut first_row) = (b.read(residual)?, 0);
+    for input in inputs {
+        let own = &mut values[first_row * hidden..][..input.tree.width() * hidden];
+        for &(node, rows) in input.embeddings {
+            own[node * hidden..][..rows.len()].copy_from_slice(rows);
+        }
+        first_row += input.tree.width();
+    }
+    Ok(b.write(residual, &values, hidden)?)
 }
 
 impl ModelConfig {

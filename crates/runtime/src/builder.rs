@@ -9,6 +9,7 @@ use blockdraft_verify::Sampling;
 
 use crate::decoder::{Decode, Decoder, Source};
 use crate::error::Result;
+use crate::image_prompt::ImageMarkup;
 use crate::{Device, Engine};
 
 /// The settings of an [`Engine`] that are fixed when it loads.
@@ -16,6 +17,7 @@ use crate::{Device, Engine};
 pub struct EngineBuilder<'a> {
     target: &'a Checkpoint,
     drafter: Option<Source<'a>>,
+    tower: Option<&'a Checkpoint>,
     options: LoadOptions,
     context: Option<usize>,
     threads: Option<usize>,
@@ -28,6 +30,7 @@ impl<'a> EngineBuilder<'a> {
         EngineBuilder {
             target,
             drafter: None,
+            tower: None,
             options: LoadOptions::default(),
             context: None,
             threads: None,
@@ -44,6 +47,12 @@ impl<'a> EngineBuilder<'a> {
     /// Speculates with the target's own MTP head. Building fails if it has none.
     pub fn mtp(self) -> Self {
         EngineBuilder { drafter: Some(Source::Mtp), ..self }
+    }
+
+    /// Loads a vision tower, so that requests can have images. `tower` is the target itself if that is
+    /// safetensors, or else its mmproj file. Building fails if it does not fit the target.
+    pub fn vision(self, tower: &'a Checkpoint) -> Self {
+        EngineBuilder { tower: Some(tower), ..self }
     }
 
     /// What to do with float weights, the drafter's too.
@@ -84,6 +93,10 @@ impl<'a> EngineBuilder<'a> {
         let context = self.context.unwrap_or(ModelConfig::read(self.target)?.context);
         let (tokenizer, template) =
             (Tokenizer::load(self.target)?, ChatTemplate::load(self.target)?);
+        let image_markup = self
+            .tower
+            .map(|tower| ImageMarkup::read(tower, self.target, &tokenizer))
+            .transpose()?;
         let sampling = recommended_sampling(self.target)?;
         let (device, (decoder, description)) = match self.device {
             Device::Cpu => (Device::Cpu, self.load_on_cpu()?),
@@ -96,13 +109,23 @@ impl<'a> EngineBuilder<'a> {
             },
             card => (card, self.load_on_card()?),
         };
-        Ok(Engine { decoder, tokenizer, template, sampling, device, description, context })
+        Ok(Engine {
+            decoder,
+            tokenizer,
+            template,
+            image_markup,
+            sampling,
+            device,
+            description,
+            context,
+        })
     }
 
     fn load_on_cpu(&self) -> Result<(Box<dyn Decode>, String)> {
         let threads = self.threads.unwrap_or_else(Cpu::default_threads);
         let decoder =
-            Decoder::load(Cpu::new(self.isa, threads)?, self.target, self.drafter, self.options)?;
+            Decoder::load(Cpu::new(self.isa, threads)?, self.target, self.drafter, self.options)?
+                .with_vision(self.tower, self.options)?;
         Ok((
             Box::new(decoder),
             format!("{}, {threads} thread{}", self.isa, if threads == 1 { "" } else { "s" }),
@@ -112,7 +135,8 @@ impl<'a> EngineBuilder<'a> {
     fn load_on_card(&self) -> Result<(Box<dyn Decode>, String)> {
         let cuda = self.device.open_card()?;
         let name = cuda.name().to_owned();
-        Ok((Box::new(Decoder::load(cuda, self.target, self.drafter, self.options)?), name))
+        let decoder = Decoder::load(cuda, self.target, self.drafter, self.options)?;
+        Ok((Box::new(decoder.with_vision(self.tower, self.options)?), name))
     }
 }
 

@@ -10,6 +10,7 @@ use blockdraft_verify::{Sampler, Sampling, Tree};
 
 use crate::decoder::Decode;
 use crate::error::Result;
+use crate::image_prompt::ImageMarkup;
 use crate::reply::Writer;
 use crate::{Device, EngineBuilder, Error, Reply, Request, Shape, StepRecord};
 
@@ -22,6 +23,7 @@ pub struct Engine {
     pub(crate) decoder: Box<dyn Decode>,
     pub(crate) tokenizer: Tokenizer,
     pub(crate) template: Option<ChatTemplate>,
+    pub(crate) image_markup: Option<ImageMarkup>,
     pub(crate) sampling: Sampling,
     pub(crate) device: Device,
     pub(crate) description: String,
@@ -99,7 +101,8 @@ impl Engine {
         request: &Request,
         mut on_text: impl FnMut(&str) -> ControlFlow<()>,
     ) -> Result<Reply> {
-        let (prompt, (shape, width)) = (&request.prompt[..], self.speculation(request)?);
+        let (prompt, images) = self.place_images(request)?;
+        let (prompt, (shape, width)) = (&prompt[..], self.speculation(request)?);
         let (_, context) = prompt.split_last().ok_or(Error::EmptyPrompt)?;
         self.config().check_tokens(prompt)?;
         let limit = self.room_after(prompt.len())?.min(request.max_tokens.unwrap_or(usize::MAX));
@@ -113,7 +116,7 @@ impl Engine {
 
         let (decoder, started) = (&mut *self.decoder, Instant::now());
         let launched = decoder.kernel_launches();
-        let fresh = &prompt[decoder.rewind_to(context)..];
+        let fresh = &prompt[decoder.rewind_and_show(context, &images)?..];
         let first = decoder.prefill(fresh, Some(&mut sampler))?;
         (writer.reply.prefilled, writer.reply.prefill_time) = (fresh.len(), started.elapsed());
         writer.extend(first);

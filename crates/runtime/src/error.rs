@@ -19,6 +19,20 @@ pub enum Error {
     Draft(#[from] blockdraft_draft::DraftError),
     #[error(transparent)]
     Sampling(#[from] blockdraft_verify::SamplingError),
+    #[error("cannot read the image {file}: {cause}")]
+    Image { file: String, cause: String },
+    #[error("the request has the image {file}, but the engine was built without a vision tower")]
+    VisionNotLoaded { file: String },
+    #[error("{model} cannot take images: its vocabulary lacks the token {token}")]
+    NoImageToken { model: String, token: &'static str },
+    #[error(
+        "the prompt marks {places} place(s) with <|patch|> (token {patch}), but there are {images} image(s): {files}"
+    )]
+    ImagePlaces { places: usize, patch: u32, images: usize, files: String },
+    #[error(
+        "{file} takes {needed} patch tokens, but the prompt has {found} after its <|image_start|>"
+    )]
+    PatchTokens { file: String, found: usize, needed: usize },
     #[error("the prompt is empty")]
     EmptyPrompt,
     #[error("{tokens} tokens do not fit in a context of {context}")]

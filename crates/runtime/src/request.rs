@@ -2,6 +2,8 @@
 
 use blockdraft_verify::Sampling;
 
+use crate::Image;
+
 /// How a drafter's candidates become a draft.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -18,6 +20,9 @@ pub enum Shape {
 pub struct Request {
     /// The prompt's tokens.
     pub prompt: Vec<u32>,
+    /// The prompt's images, in order. Its patch tokens mark their places, as
+    /// [`Engine::expand_images`](crate::Engine::expand_images) describes.
+    pub images: Vec<Image>,
     /// How tokens are chosen.
     pub sampling: Sampling,
     /// The most tokens to generate. The context also limits them.
@@ -43,6 +48,7 @@ impl Request {
         let sampling = Sampling::default();
         Request {
             prompt,
+            images: Vec::new(),
             sampling,
             max_tokens: None,
             stops: Vec::new(),

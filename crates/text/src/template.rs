@@ -4,6 +4,8 @@ use blockdraft_formats::Checkpoint;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind, context};
+use serde::ser::SerializeStruct;
+use serde_json::json;
 
 use crate::TextError;
 use crate::tojson::tojson;
@@ -13,19 +15,42 @@ use crate::tokenizer::special_token;
 const FUEL: u64 = 20_000_000;
 
 /// One turn of a conversation.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Message {
     /// `system`, `user` or `assistant`.
     pub role: String,
     /// What was said.
     pub content: String,
+    /// How many images come before the text.
+    pub images: usize,
 }
 
 impl Message {
     /// A turn of text.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Message { role: role.into(), content: content.into() }
+        Message { role: role.into(), content: content.into(), images: 0 }
+    }
+
+    /// The same turn, opening with `images` images.
+    pub fn with_images(self, images: usize) -> Self {
+        Message { images, ..self }
+    }
+}
+
+/// As templates expect a turn: its content is a string, or a list of parts if it has images.
+impl serde::Serialize for Message {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut turn = serializer.serialize_struct("Message", 2)?;
+        turn.serialize_field("role", &self.role)?;
+        if self.images == 0 {
+            turn.serialize_field("content", &self.content)?;
+        } else {
+            let mut parts = vec![json!({"type": "image"}); self.images];
+            parts.push(json!({"type": "text", "text": self.content}));
+            turn.serialize_field("content", &parts)?;
+        }
+        turn.end()
     }
 }
 

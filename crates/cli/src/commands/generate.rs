@@ -1,7 +1,9 @@
 //! `blockdraft generate`
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result};
-use blockdraft_runtime::Message;
+use blockdraft_runtime::{Image, Message};
 
 use crate::input::{TextArgs, chat_prompt};
 use crate::model_args::ModelArgs;
@@ -21,6 +23,10 @@ pub(crate) struct Args {
     /// A system message to put before the prompt.
     #[arg(long, value_name = "TEXT", conflicts_with_all = ["raw", "prompt_ids"])]
     system: Option<String>,
+    /// A PNG, JPEG or WebP image to put before the text; repeat it for several. With --raw or
+    /// --prompt-ids, a <|patch|> token in the prompt marks the place of each.
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
     /// Print one JSON object in place of the text.
     #[arg(long)]
     json: bool,
@@ -42,17 +48,19 @@ fn ids(list: &str) -> Result<Ids> {
 
 pub(crate) fn run(args: Args) -> Result<()> {
     let text = args.text.read()?;
-    let (mut loaded, mut request) = args.request.prepare(&args.model)?;
+    let images = args.image.iter().map(Image::open).collect::<Result<Vec<_>, _>>()?;
+    let model = args.model.with_vision(!images.is_empty());
+    let (mut loaded, mut request) = args.request.prepare(&model)?;
     request.prompt = match args.prompt_ids {
         Some(Ids(ids)) => ids,
         None if args.raw => loaded.engine.tokenizer().encode_document(&text),
         None => {
             let system = args.system.map(|system| Message::new("system", system));
-            chat_prompt(
-                &loaded.engine,
-                &Vec::from_iter(system.into_iter().chain([Message::new("user", text)])),
-            )?
+            let user = Message::new("user", text).with_images(images.len());
+            chat_prompt(&loaded.engine, &Vec::from_iter(system.into_iter().chain([user])))?
         }
     };
+    request.images = images;
+    request.prompt = loaded.engine.expand_images(&request)?;
     answer(&mut loaded.engine, &request, &loaded.drafters, args.json).map(drop)
 }

@@ -15,7 +15,8 @@ use download::Hub;
 /// without asking the hub.
 const USUAL_FILES: [&str; 4] =
     ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"];
-const OTHER_FILES: [&str; 2] = ["special_tokens_map.json", "chat_template.jinja"];
+const OTHER_FILES: [&str; 3] =
+    ["special_tokens_map.json", "chat_template.jinja", "processor_config.json"];
 
 /// A repository's files, on the hub or in the cache.
 trait Repository {

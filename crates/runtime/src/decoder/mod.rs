@@ -1,15 +1,18 @@
 //! The parts of a step, for one sequence on any backend.
 
+mod images;
 #[cfg(test)]
 mod tests;
 
 use blockdraft_backend::{Backend, Profile};
 use blockdraft_draft::{Accepted, Anchor, Drafter};
 use blockdraft_formats::Checkpoint;
-use blockdraft_models::{Input, LoadOptions, Logits, Model, ModelConfig};
+use blockdraft_models::{Input, LoadOptions, Logits, Model, ModelConfig, VisionTower};
 use blockdraft_verify::{Lattice, Sampler, Step, Tree};
 
+use self::images::Shown;
 use crate::error::Result;
+use crate::image_prompt::Placed;
 
 const SEQUENCE: usize = 0;
 
@@ -32,6 +35,9 @@ pub(crate) trait Decode: Send {
     fn committed(&self) -> &[u32];
     /// Keeps at most the first `len` of them: none, if a cache cannot go back that far.
     fn truncate(&mut self, len: usize);
+    /// Like `rewind_to`, but keeps nothing that saw other images. The positions of `images` take
+    /// their embeddings in the passes that follow.
+    fn rewind_and_show(&mut self, tokens: &[u32], images: &[Placed]) -> Result<usize>;
     /// Has no positions if there is no drafter.
     fn draft(&mut self, anchor: u32, depth: usize, sampler: &Sampler) -> Result<Lattice>;
     /// Runs a chain that will be committed whole, for the cache alone.
@@ -55,8 +61,11 @@ pub(crate) trait Decode: Send {
 pub(crate) struct Decoder<B: Backend> {
     model: Model<B>,
     drafter: Option<Box<dyn Drafter<B>>>,
+    tower: Option<VisionTower<B>>,
     backend: B,
     committed: Vec<u32>,
+    /// The images among the committed tokens, and in the prompt that is being run.
+    images: Vec<Shown>,
 }
 
 impl<B: Backend> Decoder<B> {
@@ -78,13 +87,18 @@ impl<B: Backend> Decoder<B> {
         Ok(Decoder {
             model: Model::load(&mut backend, target, options)?,
             drafter,
+            tower: None,
             backend,
             committed: Vec::new(),
+            images: Vec::new(),
         })
     }
 
     fn forward(&mut self, input: Input<'_>) -> Result<(&mut B, &B::Buffer)> {
         let taps = self.drafter.as_ref().map_or(&[][..], |drafter| drafter.taps());
+        let first = self.committed.len();
+        let embeddings = images::rows_within(&self.images, first..first + input.width());
+        let input = input.with_embeddings(&embeddings);
         let logits = self.model.forward(&mut self.backend, &[input], taps)?;
         Ok((&mut self.backend, logits))
     }
@@ -117,9 +131,17 @@ impl<B: Backend> Decode for Decoder<B> {
         let also_kept =
             self.drafter.as_mut().map_or(kept, |drafter| drafter.truncate(SEQUENCE, kept));
         self.committed.truncate(also_kept);
+        self.images.retain(|shown| shown.ends_by(also_kept));
         if also_kept != kept {
             self.truncate(0);
         }
+    }
+
+    fn rewind_and_show(&mut self, tokens: &[u32], images: &[Placed]) -> Result<usize> {
+        let (shown, alike) = (self.embed_images(images)?, self.first_other_image(images));
+        let kept = <dyn Decode>::rewind_to(self, &tokens[..alike.min(tokens.len())]);
+        self.images = shown;
+        Ok(kept)
     }
 
     fn draft(&mut self, anchor: u32, depth: usize, sampler: &Sampler) -> Result<Lattice> {

@@ -1,0 +1,62 @@
+//! Muse Glimmer's vision tower, and its rows in the text model.
+
+use blockdraft_backend::{Backend, KvFormat, Reference};
+use blockdraft_models::{Input, Logits, Model, ModelConfig, Patches, Quantization, VisionTower};
+use blockdraft_testkit::{Tensors, assert_close};
+use blockdraft_verify::Tree;
+
+use crate::models::{open, options};
+
+const PATCH_TOKEN: u32 = 510;
+
+pub(crate) fn matches_goldens<B: Backend>(b: &mut B) {
+    let golden = Tensors::golden("glimmer");
+    // The goldens hold each patch twice, as two frames.
+    let frames = golden.floats("image.pixel_values");
+    let once = frames.chunks(1176).flat_map(|both| &both[..588]).copied();
+    let (patches, expected) =
+        (Patches::new([6, 10], once.collect()), golden.floats("image.embeds"));
+    let prompt = Tree::chain(&golden.ids("image.input_ids"));
+    let first = prompt.tokens().iter().position(|&token| token == PATCH_TOKEN).unwrap();
+
+    let exact = options(Quantization::None, KvFormat::F32);
+    for (target, name) in [("glimmer", "glimmer"), ("glimmer/model.gguf", "glimmer/mmproj.gguf")] {
+        let mut model = Model::load(b, &open(target), exact).unwrap();
+        let tower = VisionTower::load(b, &open(name), model.config(), exact).unwrap();
+        let embeddings = tower.embed(b, &patches).unwrap();
+        assert_close(&embeddings, &expected, 1e-3, name);
+        let rows = [(first, &embeddings[..])];
+        let input = Input::new(0, &prompt, Logits::All).with_embeddings(&rows);
+        let logits = model.forward(b, &[input], &[]).unwrap();
+        assert_close(&b.read(logits).unwrap(), &golden.floats("image.logits"), 1e-3, name);
+    }
+
+    // As for the targets, rounding the inputs too about doubles the reference's variance.
+    let [error, yardstick] = [
+        rounding_error(b, &patches, &expected),
+        rounding_error(&mut Reference, &patches, &expected),
+    ];
+    assert!(
+        error < 2.5 * yardstick,
+        "Q8_0 embeddings are off by {error}, and the reference's by {yardstick}"
+    );
+}
+
+/// The distance of the embeddings from the golden ones, with weights in Q8_0.
+fn rounding_error<B: Backend>(b: &mut B, patches: &Patches, expected: &[f32]) -> f32 {
+    let (checkpoint, rounded) = (open("glimmer"), options(Quantization::Auto, KvFormat::F16));
+    let target = ModelConfig::read(&checkpoint).unwrap();
+    let tower = VisionTower::load(b, &checkpoint, &target, rounded).unwrap();
+    let found = tower.embed(b, patches).unwrap();
+    found
+        .iter()
+        .zip(expected)
+        .map(|(found, expected)| (found - expected).powi(2))
+        .sum::<f32>()
+        .sqrt()
+}
+
+#[test]
+fn the_reference_matches_the_goldens() {
+    matches_goldens(&mut Reference);
+}

@@ -1,0 +1,156 @@
+//! Muse Glimmer's vision tower, which turns an image into rows for the text model.
+//!
+//! Patches go through it one window at a time, so only the residual stream and one layer's keys and
+//! values grow with the image. For the real tower and its largest image, each of those is 96 MiB.
+
+mod config;
+mod layer;
+mod patches;
+mod resize;
+mod windows;
+
+use blockdraft_backend::{Activation, Backend, KvFormat, KvShape, Norm};
+use blockdraft_formats::Checkpoint;
+use blockdraft_quant::{Encoded, Format};
+
+pub use self::config::VisionConfig;
+use self::layer::{Layer, LayerNorm, Linear, Scratch, WindowState};
+pub use self::patches::Patches;
+pub use self::resize::Pixels;
+use self::windows::Window;
+use crate::error::Result;
+use crate::parts::{Names, Weights};
+use crate::{LoadOptions, ModelConfig};
+
+/// Tokens in one pass of the projector.
+const PROJECTOR_ROWS: usize = 256;
+
+/// A vision tower on one backend, which every call must be given.
+pub struct VisionTower<B: Backend> {
+    config: VisionConfig,
+    kv: KvFormat,
+    patch_embedding: B::Matrix,
+    /// `[side, side, width]`, which the host samples.
+    position_table: Vec<f32>,
+    first_norm: LayerNorm<B>,
+    layers: Vec<Layer<B>>,
+    last_norm: LayerNorm<B>,
+    adapter: [Linear<B>; 2],
+    projection: B::Matrix,
+    closing_norm: Norm<B>,
+}
+
+impl<B: Backend> VisionTower<B> {
+    /// Loads the tower of `target` from its safetensors checkpoint, or from an mmproj file.
+    pub fn load(
+        b: &mut B,
+        checkpoint: &Checkpoint,
+        target: &ModelConfig,
+        options: LoadOptions,
+    ) -> Result<Self> {
+        let (config, names) = (VisionConfig::read(checkpoint, target)?, Names::of(checkpoint));
+        let mut source = Weights::new(b, checkpoint, options.quantization);
+        let weights = &mut source;
+        let (width, between) = (config.width, config.adapter_width);
+        let mut norm = |long, short| LayerNorm::load(weights, names.pick(long, short), &config);
+        let first_norm = norm("model.vision_tower.ln_pre", "v.pre_ln")?;
+        let last_norm = norm("model.vision_tower.ln_post", "v.post_ln")?;
+        let mut adapt = |long, short, inputs| {
+            Linear::without_bias(weights, names.pick(long, short), [between, inputs])
+        };
+        let adapter = [
+            adapt("model.vision_adapter.fc1", "mm.0", width * config.merge.pow(2))?,
+            adapt("model.vision_adapter.fc2", "mm.1", between)?,
+        ];
+        let layers = (0..config.layers).map(|index| Layer::load(weights, names, &config, index));
+        let tower = VisionTower {
+            layers: layers.collect::<Result<_>>()?,
+            // Eight bits would save little here, and cost accuracy in every layer.
+            kv: if options.kv == KvFormat::F32 { KvFormat::F32 } else { KvFormat::F16 },
+            patch_embedding: load_patch_embedding(weights, &config)?,
+            position_table: weights
+                .floats(config::position_table(names), &[config.window.pow(2), width])?,
+            first_norm,
+            last_norm,
+            adapter,
+            projection: weights.matrix(config::projection(names), [target.hidden, between])?,
+            closing_norm: weights.uniform_norm(1.0, target.hidden, target.layer.epsilon)?,
+            config,
+        };
+        source.finish(|name| !names.is_gguf() && !name.starts_with("model.vision_"))?;
+        Ok(tower)
+    }
+
+    /// The tower's dimensions.
+    pub fn config(&self) -> &VisionConfig {
+        &self.config
+    }
+
+    /// A row for each of the image's tokens, for [`Input::with_embeddings`](crate::Input::with_embeddings).
+    /// Its scratch is freed when it returns.
+    pub fn embed(&self, b: &mut B, patches: &Patches) -> Result<Vec<f32>> {
+        let merged = self.features(b, patches)?;
+        let columns = self.config.width * self.config.merge.pow(2);
+        let ([mut x, mut y], mut embeddings): ([B::Buffer; 2], _) = (Default::default(), vec![]);
+        for rows in merged.chunks(PROJECTOR_ROWS * columns) {
+            b.write(&mut x, rows, columns)?;
+            self.adapter[0].apply(b, &mut y, &x, Activation::Gelu)?;
+            self.adapter[1].apply(b, &mut x, &y, Activation::Gelu)?;
+            b.project(&x, &mut [(&self.projection, &mut y)])?;
+            b.rms_norm(&mut x, &y, &self.closing_norm)?;
+            embeddings.extend(b.read(&x)?);
+        }
+        Ok(embeddings)
+    }
+
+    /// Embeds a blank image of the largest size, so that a backend can count the memory it takes.
+    pub fn embed_largest_blank(&self, b: &mut B) -> Result<()> {
+        self.embed(b, &self.config.largest_blank()).map(drop)
+    }
+
+    /// The last hidden states, with those of each token's patches merged into one row.
+    fn features(&self, b: &mut B, patches: &Patches) -> Result<Vec<f32>> {
+        let config @ &VisionConfig { width, heads, .. } = &self.config;
+        let windows = Window::cover(patches.grid, config.window);
+        let mut s = Scratch::new(b.kv(KvShape::new(1, heads, width / heads, self.kv))?);
+        let mut states = Vec::with_capacity(windows.len());
+        for window in &windows {
+            let (mut state, s) = (WindowState::<B>::new(window.len()), &mut s.buffers);
+            b.write(&mut state.angles, &window.angles(config), width / heads)?;
+            b.write(&mut s.expanded, &window.pixels(patches), config.patch_len())?;
+            b.write(&mut s.normed, &window.positions(&self.position_table, config), width)?;
+            b.project_add(&mut s.normed, &s.expanded, &self.patch_embedding)?;
+            self.first_norm.apply(b, &mut state.residual, &s.normed)?;
+            states.push(state);
+        }
+        for (index, layer) in self.layers.iter().enumerate() {
+            let together = if config.is_full(index) { states.len() } else { 1 };
+            states.chunks_mut(together).try_for_each(|group| layer.forward(b, group, &mut s))?;
+        }
+        let mut merged = vec![0.0; patches.grid[0] * patches.grid[1] * width];
+        for (window, state) in windows.iter().zip(states) {
+            self.last_norm.apply(b, &mut s.buffers.normed, &state.residual)?;
+            window.merge_into(&mut merged, &b.read(&s.buffers.normed)?, config);
+        }
+        Ok(merged)
+    }
+}
+
+/// Safetensors have columns for each frame of a video. An image is the same in every frame, so they
+/// are summed, as they are already in a GGUF.
+fn load_patch_embedding<B: Backend>(
+    weights: &mut Weights<'_, B>,
+    config: &VisionConfig,
+) -> Result<B::Matrix> {
+    let (&VisionConfig { width, patch, frames, .. }, len) = (config, config.patch_len());
+    let stored = if weights.is_gguf() {
+        weights.floats("v.patch_embd.weight", &[width, 3, patch, patch])?
+    } else {
+        let name = "model.vision_tower.patch_embedder.patch_embedding.weight";
+        weights.floats(name, &[width, frames * len])?
+    };
+    let summed = stored
+        .chunks(frames * len)
+        .flat_map(|row| (0..len).map(move |column| row[column..].iter().step_by(len).sum::<f32>()));
+    Ok(weights.backend.matrix(&Encoded::from_floats(Format::F32, &Vec::from_iter(summed), len))?)
+}

@@ -1,0 +1,102 @@
+//! Where a prompt's images go.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use blockdraft_formats::Checkpoint;
+use blockdraft_models::{ModelConfig, Pixels, VisionConfig};
+use blockdraft_text::Tokenizer;
+
+use crate::error::Result;
+use crate::{Engine, Error, Image, Request};
+
+/// An image, and the positions of its patch tokens.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Placed {
+    pub(crate) positions: Range<usize>,
+    pub(crate) pixels: Arc<Pixels>,
+}
+
+/// How a model writes an image in tokens.
+pub(crate) struct ImageMarkup {
+    config: VisionConfig,
+    start: u32,
+    patch: u32,
+    end: u32,
+}
+
+impl ImageMarkup {
+    pub(crate) fn read(
+        tower: &Checkpoint,
+        target: &Checkpoint,
+        tokenizer: &Tokenizer,
+    ) -> Result<Self> {
+        let id = |token| match tokenizer.encode(token)[..] {
+            [id] => Ok(id),
+            _ => Err(Error::NoImageToken { model: target.name().to_owned(), token }),
+        };
+        Ok(ImageMarkup {
+            config: VisionConfig::read(tower, &ModelConfig::read(target)?)?,
+            start: id("<|image_start|>")?,
+            patch: id("<|patch|>")?,
+            end: id("<|image_end|>")?,
+        })
+    }
+
+    /// The span of each image's place: a lone patch token, or a run of them after a start token.
+    fn places(&self, prompt: &[u32]) -> Vec<(Range<usize>, bool)> {
+        let mut places: Vec<(Range<usize>, bool)> = Vec::new();
+        for at in (0..prompt.len()).filter(|&at| prompt[at] == self.patch) {
+            match places.last_mut() {
+                Some((run, true)) if run.end == at => run.end += 1,
+                _ => places.push((at..at + 1, prompt[..at].ends_with(&[self.start]))),
+            }
+        }
+        places
+    }
+
+    fn expand(&self, prompt: &[u32], images: &[Image]) -> Result<(Vec<u32>, Vec<Placed>)> {
+        let places = self.places(prompt);
+        if places.len() != images.len() {
+            return Err(Error::ImagePlaces {
+                places: places.len(),
+                patch: self.patch,
+                images: images.len(),
+                files: Vec::from_iter(images.iter().map(|image| image.name.as_str())).join(", "),
+            });
+        }
+        let (mut tokens, mut placed, mut copied) = (Vec::new(), Vec::new(), 0);
+        for ((span, is_expanded), image) in places.into_iter().zip(images) {
+            let (found, needed) = (span.len(), self.config.tokens(&image.pixels));
+            if is_expanded && found != needed {
+                return Err(Error::PatchTokens { file: image.name.clone(), found, needed });
+            }
+            tokens.extend(&prompt[copied..span.start]);
+            tokens.extend((!is_expanded).then_some(self.start));
+            let positions = tokens.len()..tokens.len() + needed;
+            tokens.resize(positions.end, self.patch);
+            tokens.extend((!is_expanded).then_some(self.end));
+            placed.push(Placed { positions, pixels: image.pixels.clone() });
+            copied = span.end;
+        }
+        tokens.extend(&prompt[copied..]);
+        Ok((tokens, placed))
+    }
+}
+
+impl Engine {
+    /// A request's prompt as the model will see it. Each lone `<|patch|>` marks the place of the next
+    /// image, and becomes `<|image_start|>`, a patch token for each token of the image, and
+    /// `<|image_end|>`. A place that is written out so already stays as it is.
+    pub fn expand_images(&self, request: &Request) -> Result<Vec<u32>> {
+        Ok(self.place_images(request)?.0)
+    }
+
+    pub(crate) fn place_images(&self, request: &Request) -> Result<(Vec<u32>, Vec<Placed>)> {
+        match (request.images.first(), &self.image_markup) {
+            (None, _) => Ok((request.prompt.clone(), Vec::new())),
+            (Some(image), None) => Err(Error::VisionNotLoaded { file: image.name.clone() }),
+            (Some(_), Some(markup)) => markup.expand(&request.prompt, &request.images),
+        }
+    }
+}
