@@ -5,6 +5,7 @@
 #![doc = include_str!("../examples/round_trip.rs")]
 //! ```
 
+mod o200k;
 mod stream;
 mod template;
 mod tojson;

@@ -3,10 +3,11 @@
 use blockdraft_formats::{Checkpoint, Fields, FormatError};
 use splintr::{AnyTokenizer, GgufVocab};
 
-use crate::{TextError, TextStream};
+use crate::{TextError, TextStream, o200k};
 
 // Values of `tokenizer.ggml.token_type`.
-const CONTROL: u32 = 3;
+pub(crate) const CONTROL: u32 = 3;
+pub(crate) const USER_DEFINED: u32 = 4;
 const PADDING: u32 = 5;
 
 /// A model's tokenizer.
@@ -38,10 +39,11 @@ impl Tokenizer {
             silent_tokens.extend(
                 types.filter(|(_, kind)| [CONTROL, PADDING].contains(kind)).map(|(id, _)| id),
             );
-            (
-                keys.file().to_owned(),
-                splintr::from_gguf_vocab(vocab).map_err(|error| error.to_string()),
-            )
+            let inner = match o200k::describes(&vocab) {
+                true => o200k::load(vocab),
+                false => splintr::from_gguf_vocab(vocab).map_err(|error| error.to_string()),
+            };
+            (keys.file().to_owned(), inner)
         } else {
             let (file, json) =
                 checkpoint.text_file("tokenizer.json")?.ok_or_else(|| lacks("tokenizer.json"))?;

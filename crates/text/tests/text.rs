@@ -145,3 +145,18 @@ fn broken_templates_and_tokenizers_are_named() {
     fs::remove_file(folder.path().join("tokenizer.json")).unwrap();
     assert_refused(load(), &["has no tokenizer"]);
 }
+
+#[test]
+fn glimmers_gguf_encodes_and_decodes_as_hugging_face_does() {
+    let oracle = tokenizers::Tokenizer::from_file(fixture("glimmer/tokenizer.json")).unwrap();
+    let checkpoint = Checkpoint::open(fixture("glimmer/model.gguf")).unwrap();
+    let (tokenizer, mut rng) = (Tokenizer::load(&checkpoint).unwrap(), fastrand::Rng::with_seed(5));
+    for _ in 0..400 {
+        let [before, after] = [(); 2].map(|()| random_text(&mut rng, 8));
+        let text = format!("{before}<|patch|>{after}theThe");
+        let ids = tokenizer.encode_document(&text);
+        assert_eq!(ids, oracle.encode(text.as_str(), true).unwrap().get_ids(), "{text:?}");
+        assert_eq!(tokenizer.encode(&text), ids[1..], "{text:?}");
+        assert_eq!(streamed(&tokenizer, &ids, &[]), format!("{before}{after}theThe"));
+    }
+}
