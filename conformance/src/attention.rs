@@ -96,6 +96,19 @@ pub(crate) fn agrees<B: Backend>(b: &mut B) {
     }
 }
 
+/// As in the real vision tower, whose windows are far wider than a drafter's block.
+pub(crate) fn wide_blocks_agree<B: Backend>(b: &mut B) {
+    fn run<B: Backend>(b: &mut B, committed: u32) -> Vec<f32> {
+        let mut cache = Cache::new(b, (2, 2, 96), KvFormat::F16);
+        cache.append(b, 0, &Vec::from_iter(1000..1000 + committed));
+        cache.pass(b, &[(0, &Tree::chain(&Vec::from_iter(0..150)))], Some(Mask::BLOCK))
+    }
+    for committed in [0, 300] {
+        let case = format_args!("{committed} committed");
+        assert_close(&run(b, committed), &run(&mut Reference, committed), 4e-3, case);
+    }
+}
+
 pub(crate) fn trees_match_plain_decoding<B: Backend>(b: &mut B) {
     let mut rng = fastrand::Rng::with_seed(6);
     // Trees that straddle the edges of pages and chunks.

@@ -1,6 +1,6 @@
 //! The operations that are neither matmul nor attention.
 
-use blockdraft_backend::{Activation, Backend, Convolution, Norm, Reference, Rotation, Selector};
+use blockdraft_backend::{Backend, Convolution, Norm, Reference, Rotation, Selector};
 use blockdraft_quant::{Encoded, Format};
 use blockdraft_testkit::{assert_close, random_floats};
 use blockdraft_verify::{Lattice, Sampler, Sampling, Step, Tree};
@@ -33,17 +33,6 @@ fn row_operations<B: Backend>(b: &mut B, columns: usize) -> Vec<(String, Vec<f32
     record(b, "rms_norm", &out);
     b.add_normed(&mut out, &other, &norm).unwrap();
     record(b, "add_normed", &out);
-    let bias = b.vector(&random_floats(19, columns)).unwrap();
-    // Off centre, and wide enough to reach both of GELU's tails.
-    let wide = Vec::from_iter(random_floats(20, rows * columns).iter().map(|x| 12.0 * x + 3.0));
-    let mut wide = buffer(b, &wide, columns);
-    let mut normed = Default::default();
-    b.layer_norm(&mut normed, &wide, &norm, &bias).unwrap();
-    record(b, "layer_norm", &normed);
-    for activation in [Activation::Identity, Activation::Gelu] {
-        b.add_bias(&mut wide, &bias, activation).unwrap();
-        record(b, &format!("add_bias, {activation:?}"), &wide);
-    }
 
     let head_dim = columns / 4;
     let head_norm = Norm::new(b.vector(&random_floats(11, head_dim)).unwrap(), 0.01);
@@ -77,7 +66,7 @@ fn row_operations<B: Backend>(b: &mut B, columns: usize) -> Vec<(String, Vec<f32
 }
 
 pub(crate) fn agree<B: Backend>(b: &mut B) {
-    for columns in [72, 512, 1536] {
+    for columns in [72, 512] {
         for ((name, found), (_, expected)) in
             row_operations(b, columns).into_iter().zip(row_operations(&mut Reference, columns))
         {

@@ -1,13 +1,36 @@
 //! Muse Glimmer's vision tower, and its rows in the text model.
 
-use blockdraft_backend::{Backend, KvFormat, Reference};
+use blockdraft_backend::{Activation, Backend, KvFormat, Norm, Reference};
 use blockdraft_models::{Input, Logits, Model, ModelConfig, Patches, Quantization, VisionTower};
-use blockdraft_testkit::{Tensors, assert_close};
+use blockdraft_testkit::{Tensors, assert_close, random_floats};
 use blockdraft_verify::Tree;
 
+use crate::buffer;
 use crate::models::{open, options};
 
 const PATCH_TOKEN: u32 = 510;
+
+pub(crate) fn operations_agree<B: Backend>(b: &mut B) {
+    fn run<B: Backend>(b: &mut B, columns: usize) -> [(&'static str, Vec<f32>); 3] {
+        let [gain, bias] = [10, 19].map(|seed| b.vector(&random_floats(seed, columns)).unwrap());
+        // Off centre, and wide enough to reach both of GELU's tails.
+        let values = Vec::from_iter(random_floats(20, 7 * columns).iter().map(|x| 12.0 * x + 3.0));
+        let (mut x, mut normed) = (buffer(b, &values, columns), Default::default());
+        b.layer_norm(&mut normed, &x, &Norm::new(gain, 0.01), &bias).unwrap();
+        let [biased, activated] = [Activation::Identity, Activation::Gelu].map(|activation| {
+            b.add_bias(&mut x, &bias, activation).unwrap();
+            b.read(&x).unwrap()
+        });
+        [("layer_norm", b.read(&normed).unwrap()), ("add_bias", biased), ("GELU", activated)]
+    }
+    for columns in [7, 72, 1536] {
+        for ((name, found), (_, expected)) in
+            run(b, columns).iter().zip(run(&mut Reference, columns))
+        {
+            assert_close(found, &expected, 1e-5, format_args!("{name}, {columns} columns"));
+        }
+    }
+}
 
 pub(crate) fn matches_goldens<B: Backend>(b: &mut B) {
     let golden = Tensors::golden("glimmer");

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use blockdraft_models::Pixels;
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits};
+use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
 
 use crate::Error;
 use crate::error::Result;
@@ -61,7 +61,12 @@ fn decode(bytes: &[u8]) -> std::result::Result<Pixels, String> {
     if is_cut_short(format, bytes) {
         return Err("it is truncated".to_owned());
     }
-    let damaged = |error| format!("it is damaged or truncated: {error}");
+    let damaged = |error| match error {
+        ImageError::Limits(_) => {
+            format!("it is too large to decode in {} MiB", MOST_DECODED_BYTES >> 20)
+        }
+        _ => format!("it is damaged or truncated: {error}"),
+    };
     let (mut reader, mut limits) =
         (ImageReader::with_format(Cursor::new(bytes), format), Limits::default());
     limits.max_alloc = Some(MOST_DECODED_BYTES);
