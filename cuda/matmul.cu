@@ -268,10 +268,13 @@ template <class F> DEVICE void decode_rows(const DecodeArgs& a) {
 
 // A block has at most 384 threads. A higher bound leaves registers for the 20 warps that a narrow
 // pass wants on an SM, where the format allows that without a spill.
-#define KERNELS_FOR(F, ...)                                                         \
-    KERNEL(matmul_8_##F, MatmulArgs, 640, 1) { matmul<F, 1>(a); }                   \
-    KERNEL(matmul_16_##F, MatmulArgs, F::BITS == 4 ? 640 : 512, 1) { matmul<F, 2>(a); } \
-    KERNEL(matmul_32_##F, MatmulArgs, 384, 1) { matmul<F, 4>(a); }                  \
+template <class F> constexpr bool IS_LEAN = false;
+template <> constexpr bool IS_LEAN<Q4_K> = true;
+
+#define KERNELS_FOR(F, ...)                                                           \
+    KERNEL(matmul_8_##F, MatmulArgs, 640, 1) { matmul<F, 1>(a); }                     \
+    KERNEL(matmul_16_##F, MatmulArgs, IS_LEAN<F> ? 640 : 512, 1) { matmul<F, 2>(a); } \
+    KERNEL(matmul_32_##F, MatmulArgs, 384, 1) { matmul<F, 4>(a); }                    \
     KERNEL(decode_rows_##F, DecodeArgs, WARP, 1) { decode_rows<F>(a); }
 
 #ifdef FORMAT

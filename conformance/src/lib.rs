@@ -7,6 +7,7 @@ mod matmul;
 mod models;
 mod recurrent;
 mod rows;
+mod vision;
 
 use blockdraft_backend::{Backend, KvFormat, KvShape, Layout, Paged};
 use blockdraft_testkit::random_floats;
@@ -22,14 +23,17 @@ pub fn checks<B: Backend>() -> Vec<Check<B>> {
         ("matmul is exact at the extremes", matmul::cannot_overflow),
         ("matmul is width-invariant", matmul::is_width_invariant),
         ("attention agrees with the reference", attention::agrees),
+        ("a wide block attends as the reference does", attention::wide_blocks_agree),
         ("a tree attends as plain decoding does", attention::trees_match_plain_decoding),
         ("a prompt attends as plain decoding does", attention::prompts_match_plain_decoding),
         ("RoPE and attention hold at position 262,143", attention::far_positions_match_float64),
         ("DeltaNet agrees with the reference, on any tree", recurrent::agrees),
         ("row operations agree with the reference", rows::agree),
+        ("layer norm, bias and GELU agree with the reference", vision::operations_agree),
         ("lattices agree with the reference", rows::lattices_agree),
         ("walks agree with the reference", rows::walks_agree),
         ("targets match their goldens", models::targets_match_goldens),
+        ("the vision tower matches its goldens", vision::matches_goldens),
         ("drafters match their goldens", drafters::match_goldens),
         ("speculation changes no bit", models::speculation_changes_no_bit),
     ]

@@ -162,6 +162,48 @@ impl Synthetic {
         file
     }
 
+    /// Muse Glimmer's vision tower, as an mmproj file.
+    pub fn glimmer_tower(format: Format) -> Synthetic {
+        let (layers, width, mlp, between, hidden) =
+            (50, 1536, 8960, 4096, RealModel::Glimmer.sizes().hidden);
+        let keys = GgufWriter::default()
+            .string("general.architecture", "clip")
+            .string("clip.vision.projector_type", "muse-glimmer");
+        let mut file = Synthetic { architecture: "clip.vision", keys, format, tensors: Vec::new() }
+            .numbers(&[
+                ("block_count", layers),
+                ("embedding_length", width),
+                ("feed_forward_length", mlp),
+            ])
+            .numbers(&[
+                ("attention.head_count", 16),
+                ("patch_size", 14),
+                ("spatial_merge_size", 2),
+                ("projection_dim", hidden),
+            ]);
+        file.vector("v.patch_embd.weight", &[width, 3, 14, 14]);
+        file.vector("v.position_embd.weight", &[32 * 32, width]);
+        for (index, shape) in [4 * width, between, between, hidden].windows(2).enumerate() {
+            file.matrix(&format!("mm.{index}.weight"), shape[1], shape[0]);
+        }
+        let mut norms = vec!["v.pre_ln".to_owned(), "v.post_ln".to_owned()];
+        for layer in 0..layers {
+            norms.extend([1, 2].map(|index| format!("v.blk.{layer}.ln{index}")));
+            let attention =
+                ["attn_q", "attn_k", "attn_v", "attn_out"].map(|name| (name, width, width));
+            for (name, outputs, inputs) in
+                attention.into_iter().chain([("ffn_up", mlp, width), ("ffn_down", width, mlp)])
+            {
+                file.matrix(&format!("v.blk.{layer}.{name}.weight"), outputs, inputs);
+                file.vector(&format!("v.blk.{layer}.{name}.bias"), &[outputs]);
+            }
+        }
+        for (norm, part) in norms.iter().flat_map(|norm| [(norm, "weight"), (norm, "bias")]) {
+            file.vector(&format!("{norm}.{part}"), &[width]);
+        }
+        file
+    }
+
     fn dflash2(target: Sizes, block: usize, format: Format) -> Synthetic {
         let (layers, hidden, rank) = (target.layers.min(5), target.hidden, 256);
         let heads = if hidden < 4096 { target.heads } else { [32, 8, 128] };
@@ -276,7 +318,7 @@ impl Synthetic {
     /// The bytes of the tensors that a pass reads whole, which is all but the embedding.
     pub fn pass_bytes(&self) -> usize {
         let read = self.tensors.iter().filter(|(name, ..)| name != "token_embd.weight");
-        read.map(|(_, format, shape)| format.bytes_for(shape.iter().product())).sum()
+        read.map(|(_, format, shape)| format.packed_bytes_for(shape.iter().product())).sum()
     }
 
     /// Writes the file.

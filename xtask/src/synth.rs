@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use blockdraft_quant::Format;
-use blockdraft_testkit::RealModel;
+use blockdraft_testkit::{RealModel, Synthetic};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -16,14 +16,24 @@ pub(crate) struct Args {
     /// Write the model's DFlash2 drafter in its place.
     #[arg(long)]
     drafter: bool,
+    /// Write Muse Glimmer's vision tower in its place.
+    #[arg(long, conflicts_with = "drafter")]
+    mmproj: bool,
     /// The format of the matrices.
     #[arg(long, default_value = "q4_k")]
     format: Format,
 }
 
-pub(crate) fn run(&Args { model, ref out, drafter, format }: &Args) -> Result<()> {
+pub(crate) fn run(&Args { model, ref out, drafter, mmproj, format }: &Args) -> Result<()> {
     anyhow::ensure!(!out.exists(), "{} exists already", out.display());
-    let file = if drafter {
+    anyhow::ensure!(
+        !mmproj || model == RealModel::Glimmer,
+        "{} has no vision tower here",
+        model.name()
+    );
+    let file = if mmproj {
+        Synthetic::glimmer_tower(format)
+    } else if drafter {
         model.drafter(model.sizes(), format)
     } else {
         model.target(model.sizes(), format)

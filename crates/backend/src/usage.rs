@@ -14,10 +14,12 @@ pub struct Usage {
     pub scratch: usize,
     /// What an allocator adds to those by rounding.
     pub rounding: usize,
+    /// The highest that the total has been.
+    pub peak: usize,
 }
 
 impl Usage {
-    /// All of it.
+    /// All that is held now.
     pub fn total(&self) -> usize {
         self.weights + self.cache + self.state + self.scratch + self.rounding
     }

@@ -5,6 +5,7 @@ mod commands;
 mod drafters;
 mod hub;
 mod input;
+mod mmproj;
 mod model_args;
 mod output;
 mod request_args;

@@ -1,12 +1,14 @@
 //! The flags that choose and load a model and its drafter.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, bail};
 use blockdraft_runtime::{Checkpoint, Device, Engine, EngineBuilder, Isa, KvFormat, Quantization};
 use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 
 use crate::drafters::{self, Drafter};
 use crate::output::{note, prefill_bar, size};
-use crate::{Usage, bundled, hub};
+use crate::{Usage, bundled, hub, mmproj};
 
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Model")]
@@ -17,6 +19,12 @@ pub(crate) struct ModelArgs {
     /// The drafter: auto (the best at hand), none, mtp, bundled, a path or a hub id.
     #[arg(long, value_name = "DRAFTER")]
     draft: Vec<String>,
+    /// The vision tower of a GGUF model, loaded only for --image [default: the one *mmproj*.gguf
+    /// beside the model]
+    #[arg(long, value_name = "FILE")]
+    mmproj: Option<PathBuf>,
+    #[arg(skip)]
+    needs_vision: bool,
     /// Quantize float weights on load: none, q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k,
     /// q6_k, iq3_s, iq4_nl, iq4_xs, mxfp4, nvfp4, f16 or bf16 [default: q8_0 for safetensors; a GGUF
     /// stays as it is]
@@ -63,6 +71,8 @@ fn quantization(name: &str) -> Result<Quantization> {
 pub(crate) struct Files {
     target: Checkpoint,
     drafter: Option<Drafter>,
+    /// If vision is wanted: its file, unless the tower is in the target.
+    tower: Option<Option<Checkpoint>>,
 }
 
 impl Files {
@@ -99,9 +109,20 @@ impl ModelArgs {
         }
     }
 
+    /// The same flags, for a command that may have images.
+    pub(crate) fn with_vision(self, needs_vision: bool) -> Self {
+        ModelArgs { needs_vision, ..self }
+    }
+
+    pub(crate) fn names_mmproj(&self) -> bool {
+        self.mmproj.is_some()
+    }
+
     pub(crate) fn open(&self) -> Result<Files> {
         let (choice, target) = (self.draft_choice()?, hub::open(&self.model)?);
-        Ok(Files { drafter: drafters::open(choice, &target)?, target })
+        let tower =
+            self.needs_vision.then(|| mmproj::open(&target, self.mmproj.as_deref())).transpose()?;
+        Ok(Files { drafter: drafters::open(choice, &target)?, tower, target })
     }
 
     pub(crate) fn builder<'a>(&self, files: &'a Files) -> EngineBuilder<'a> {
@@ -112,6 +133,9 @@ impl ModelArgs {
                 .checkpoint
                 .as_ref()
                 .map_or(builder.mtp(), |checkpoint| builder.drafter(checkpoint));
+        }
+        if let Some(mmproj) = &files.tower {
+            builder = builder.vision(mmproj.as_ref().unwrap_or(&files.target));
         }
         if let Some(context) = self.context {
             builder = builder.context(context);

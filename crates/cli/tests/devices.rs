@@ -101,5 +101,7 @@ fn fit_plans_for_a_card_that_is_not_there() {
         tight["fits"] == false && (4400..5600).contains(&tight["max_context"].as_u64().unwrap()),
         "{tight}"
     );
+    let sighted = blockdraft("fit --model glimmer --vision --device cuda --memory 1GiB").json();
+    assert!(sighted["parts"]["vision"].as_u64() > Some(0), "{sighted}");
     blockdraft("fit --model qwen35 --device cuda").fails(1, &["--memory"]);
 }

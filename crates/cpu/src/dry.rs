@@ -53,7 +53,10 @@ impl Backend for DryCpu {
     type Batch = (usize, usize);
 
     fn usage(&self) -> Option<Usage> {
-        Some(self.usage)
+        // Nothing is ever given back here.
+        let mut usage = self.usage;
+        usage.peak = usage.total();
+        Some(usage)
     }
 
     fn matrix(&mut self, source: &dyn MatrixSource) -> Result<Self::Matrix> {
@@ -131,6 +134,14 @@ impl Backend for DryCpu {
 
     fn rms_norm(&mut self, out: &mut Shape, x: &Shape, _: &Norm<Self>) -> Result<()> {
         self.shape(out, x.rows, x.columns)
+    }
+
+    fn layer_norm(&mut self, out: &mut Shape, x: &Shape, _: &Norm<Self>, _: &usize) -> Result<()> {
+        self.shape(out, x.rows, x.columns)
+    }
+
+    fn add_bias(&mut self, _: &mut Shape, _: &usize, _: Activation) -> Result<()> {
+        Ok(())
     }
 
     fn add_normed(&mut self, _: &mut Shape, _: &Shape, _: &Norm<Self>) -> Result<()> {

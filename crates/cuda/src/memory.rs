@@ -76,6 +76,7 @@ impl Memory {
         if 2 * self.len >= DRIVER_PAGE {
             change(&mut usage.rounding, self.len.next_multiple_of(DRIVER_PAGE) - self.len);
         }
+        usage.peak = usage.peak.max(usage.total());
     }
 
     /// None if there is nothing to copy to or from.

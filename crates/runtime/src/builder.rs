@@ -4,7 +4,7 @@ use blockdraft_backend::{Backend, KvFormat};
 use blockdraft_cpu::{Cpu, DryCpu, Isa};
 use blockdraft_cuda::Cuda;
 use blockdraft_formats::{Checkpoint, FormatError};
-use blockdraft_models::{LoadOptions, ModelConfig, Quantization};
+use blockdraft_models::{LoadOptions, ModelConfig, Quantization, VisionTower};
 use blockdraft_quant::Format;
 use blockdraft_text::{ChatTemplate, Tokenizer};
 use blockdraft_verify::Sampling;
@@ -12,6 +12,7 @@ use blockdraft_verify::Sampling;
 use crate::decoder::{Decode, Decoder, Source};
 use crate::error::Result;
 use crate::fit::{CUDA_CONTEXT_BYTES, host_budget};
+use crate::image_prompt::ImageMarkup;
 use crate::{Device, Engine, Error, MemoryPlan};
 
 /// A model that has no room for this many tokens is refused, unless fewer are asked for.
@@ -23,6 +24,7 @@ const LEAST_CONTEXT: usize = 1024;
 pub struct EngineBuilder<'a> {
     target: &'a Checkpoint,
     drafter: Option<Source<'a>>,
+    tower: Option<&'a Checkpoint>,
     options: LoadOptions,
     context: Option<usize>,
     threads: Option<usize>,
@@ -35,6 +37,7 @@ impl<'a> EngineBuilder<'a> {
         EngineBuilder {
             target,
             drafter: None,
+            tower: None,
             options: LoadOptions::default(),
             context: None,
             threads: None,
@@ -56,6 +59,12 @@ impl<'a> EngineBuilder<'a> {
     /// Does not speculate.
     pub fn without_drafter(self) -> Self {
         EngineBuilder { drafter: None, ..self }
+    }
+
+    /// Loads a vision tower, so that requests can have images. `tower` is the target itself if that is
+    /// safetensors, or else its mmproj file. Building fails if it does not fit the target.
+    pub fn vision(self, tower: &'a Checkpoint) -> Self {
+        EngineBuilder { tower: Some(tower), ..self }
     }
 
     /// What to do with float weights, the drafter's too.
@@ -115,11 +124,22 @@ impl<'a> EngineBuilder<'a> {
     }
 
     fn rehearse(&self, budget: usize) -> Result<MemoryPlan> {
-        let mut decoder = match self.device {
-            Device::Cpu => self.load(DryCpu::default())?,
-            _ => self.load(Cuda::dry()?)?,
+        let text_only = EngineBuilder { tower: None, ..*self };
+        let (mut decoder, vision) = match self.device {
+            Device::Cpu => {
+                (text_only.load(DryCpu::default())?, self.vision_bytes(DryCpu::default())?)
+            }
+            _ => (text_only.load(Cuda::dry()?)?, self.vision_bytes(Cuda::dry()?)?),
         };
-        MemoryPlan::rehearse(&mut *decoder, self.device, self.wanted_context()?, budget)
+        MemoryPlan::rehearse(&mut *decoder, vision, self.device, self.wanted_context()?, budget)
+    }
+
+    /// The most that the tower holds while it reads the largest image.
+    fn vision_bytes<B: Backend>(&self, mut dry: B) -> Result<usize> {
+        let Some(tower) = self.tower else { return Ok(0) };
+        VisionTower::load(&mut dry, tower, &ModelConfig::read(self.target)?, self.options)?
+            .embed_largest_blank(&mut dry)?;
+        Ok(dry.usage().map_or(0, |usage| usage.peak))
     }
 
     /// Loads everything, if it fits. The checkpoints are not needed afterwards.
@@ -127,6 +147,10 @@ impl<'a> EngineBuilder<'a> {
         ModelConfig::read(self.target)?;
         let (tokenizer, template) =
             (Tokenizer::load(self.target)?, ChatTemplate::load(self.target)?);
+        let image_markup = self
+            .tower
+            .map(|tower| ImageMarkup::read(tower, self.target, &tokenizer))
+            .transpose()?;
         let sampling = recommended_sampling(self.target)?;
         let (on_cpu, on_card) = (self.device(Device::Cpu), self.device(self.device.or_card()));
         let (device, (decoder, description, context)) = match self.device {
@@ -143,6 +167,7 @@ impl<'a> EngineBuilder<'a> {
             decoder,
             tokenizer,
             template,
+            image_markup,
             sampling,
             device,
             description,
@@ -152,7 +177,8 @@ impl<'a> EngineBuilder<'a> {
     }
 
     fn load<B: Backend>(&self, backend: B) -> Result<Box<dyn Decode>> {
-        Ok(Box::new(Decoder::load(backend, self.target, self.drafter, self.options)?))
+        let decoder = Decoder::load(backend, self.target, self.drafter, self.options)?;
+        Ok(Box::new(decoder.with_vision(self.tower, self.options)?))
     }
 
     /// The decoder, the device in words, and the context.

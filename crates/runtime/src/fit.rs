@@ -24,13 +24,13 @@ const CUDA_GRAPH_BYTES: usize = 128 << 20;
 pub(crate) struct WeightBytes {
     pub(crate) target: usize,
     pub(crate) drafter: usize,
-    pub(crate) vision: usize,
 }
 
 /// The memory that an engine takes on one device, at any context.
 #[derive(Clone, Debug)]
 pub struct MemoryPlan {
     weights: WeightBytes,
+    vision: usize,
     /// The driver's memory on a card, or the program's own on the CPU.
     overhead: (&'static str, usize),
     /// What is held once the context has reached each length.
@@ -41,6 +41,7 @@ impl MemoryPlan {
     /// Rehearses as far as `context` and then on for a while, if `budget` allows.
     pub(crate) fn rehearse(
         decoder: &mut (dyn Decode + 'static),
+        vision: usize,
         device: Device,
         context: usize,
         budget: usize,
@@ -54,14 +55,14 @@ impl MemoryPlan {
             usage.push((len, held));
             // Far enough on, the cache grows evenly, and scratch hardly at all.
             let is_done = len >= context
-                && (held.total() + overhead.1 > budget || len >= 2 * context.max(4096));
+                && (held.total() + vision + overhead.1 > budget || len >= 2 * context.max(4096));
             if is_done || len >= MOST_REHEARSED {
                 ControlFlow::Break(())
             } else {
                 ControlFlow::Continue(())
             }
         })?;
-        Ok(MemoryPlan { weights: decoder.weights(), overhead, usage })
+        Ok(MemoryPlan { weights: decoder.weights(), vision, overhead, usage })
     }
 
     /// The bytes that each position adds, past the end of the rehearsal.
@@ -78,7 +79,7 @@ impl MemoryPlan {
         vec![
             ("weights", self.weights.target),
             ("drafter", self.weights.drafter),
-            ("vision", self.weights.vision),
+            ("vision", self.vision),
             ("kv", usage.cache + (self.slope() * context.saturating_sub(len) as f64) as usize),
             ("recurrent_state", usage.state),
             ("scratch", usage.scratch),

@@ -11,6 +11,9 @@ pub(crate) struct Args {
     /// The memory to fit in, such as 24GiB or 24GB [default: what the device has free]
     #[arg(long, value_name = "SIZE", value_parser = bytes)]
     memory: Option<usize>,
+    /// Count the vision tower and the largest image, as --mmproj also does.
+    #[arg(long)]
+    vision: bool,
     /// Print one JSON object.
     #[arg(long)]
     json: bool,
@@ -32,8 +35,10 @@ fn bytes(text: &str) -> Result<usize> {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let files = args.model.open()?;
-    let builder = args.model.builder(&files);
+    let has_vision = args.vision || args.model.names_mmproj();
+    let model = args.model.with_vision(has_vision);
+    let files = model.open()?;
+    let builder = model.builder(&files);
     let (device, free) = builder.available_memory()?;
     let budget =
         args.memory.or(free).context("there is no card to ask for its memory; give --memory")?;

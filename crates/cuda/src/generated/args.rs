@@ -142,10 +142,12 @@ pub struct MatmulPart {
     pub out: ::core::ffi::c_ulonglong,
     pub outputs: ::core::ffi::c_int,
     pub first_block: ::core::ffi::c_int,
+    pub scale: f32,
+    pub inverse_scale: f32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of MatmulPart"][::core::mem::size_of::<MatmulPart>() - 24usize];
+    ["Size of MatmulPart"][::core::mem::size_of::<MatmulPart>() - 32usize];
     ["Alignment of MatmulPart"][::core::mem::align_of::<MatmulPart>() - 8usize];
     ["Offset of field: MatmulPart::weights"][::core::mem::offset_of!(MatmulPart, weights) - 0usize];
     ["Offset of field: MatmulPart::out"][::core::mem::offset_of!(MatmulPart, out) - 8usize];
@@ -153,6 +155,9 @@ const _: () = {
         [::core::mem::offset_of!(MatmulPart, outputs) - 16usize];
     ["Offset of field: MatmulPart::first_block"]
         [::core::mem::offset_of!(MatmulPart, first_block) - 20usize];
+    ["Offset of field: MatmulPart::scale"][::core::mem::offset_of!(MatmulPart, scale) - 24usize];
+    ["Offset of field: MatmulPart::inverse_scale"]
+        [::core::mem::offset_of!(MatmulPart, inverse_scale) - 28usize];
 };
 #[repr(C)]
 #[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
@@ -169,17 +174,17 @@ pub struct MatmulArgs {
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of MatmulArgs"][::core::mem::size_of::<MatmulArgs>() - 152usize];
+    ["Size of MatmulArgs"][::core::mem::size_of::<MatmulArgs>() - 184usize];
     ["Alignment of MatmulArgs"][::core::mem::align_of::<MatmulArgs>() - 8usize];
     ["Offset of field: MatmulArgs::parts"][::core::mem::offset_of!(MatmulArgs, parts) - 0usize];
-    ["Offset of field: MatmulArgs::x"][::core::mem::offset_of!(MatmulArgs, x) - 96usize];
-    ["Offset of field: MatmulArgs::gated"][::core::mem::offset_of!(MatmulArgs, gated) - 104usize];
-    ["Offset of field: MatmulArgs::groups"][::core::mem::offset_of!(MatmulArgs, groups) - 128usize];
-    ["Offset of field: MatmulArgs::rows"][::core::mem::offset_of!(MatmulArgs, rows) - 132usize];
-    ["Offset of field: MatmulArgs::steps"][::core::mem::offset_of!(MatmulArgs, steps) - 136usize];
-    ["Offset of field: MatmulArgs::stages"][::core::mem::offset_of!(MatmulArgs, stages) - 140usize];
-    ["Offset of field: MatmulArgs::mode"][::core::mem::offset_of!(MatmulArgs, mode) - 144usize];
-    ["Offset of field: MatmulArgs::unused"][::core::mem::offset_of!(MatmulArgs, unused) - 148usize];
+    ["Offset of field: MatmulArgs::x"][::core::mem::offset_of!(MatmulArgs, x) - 128usize];
+    ["Offset of field: MatmulArgs::gated"][::core::mem::offset_of!(MatmulArgs, gated) - 136usize];
+    ["Offset of field: MatmulArgs::groups"][::core::mem::offset_of!(MatmulArgs, groups) - 160usize];
+    ["Offset of field: MatmulArgs::rows"][::core::mem::offset_of!(MatmulArgs, rows) - 164usize];
+    ["Offset of field: MatmulArgs::steps"][::core::mem::offset_of!(MatmulArgs, steps) - 168usize];
+    ["Offset of field: MatmulArgs::stages"][::core::mem::offset_of!(MatmulArgs, stages) - 172usize];
+    ["Offset of field: MatmulArgs::mode"][::core::mem::offset_of!(MatmulArgs, mode) - 176usize];
+    ["Offset of field: MatmulArgs::unused"][::core::mem::offset_of!(MatmulArgs, unused) - 180usize];
 };
 #[repr(C)]
 #[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
@@ -272,6 +277,49 @@ const _: () = {
     ["Offset of field: NormArgs::gain"][::core::mem::offset_of!(NormArgs, gain) - 32usize];
     ["Offset of field: NormArgs::epsilon"][::core::mem::offset_of!(NormArgs, epsilon) - 40usize];
     ["Offset of field: NormArgs::adds"][::core::mem::offset_of!(NormArgs, adds) - 44usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct LayerNormArgs {
+    pub out: Rows,
+    pub x: ::core::ffi::c_ulonglong,
+    pub gain: ::core::ffi::c_ulonglong,
+    pub bias: ::core::ffi::c_ulonglong,
+    pub epsilon: f32,
+    pub unused: ::core::ffi::c_int,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of LayerNormArgs"][::core::mem::size_of::<LayerNormArgs>() - 56usize];
+    ["Alignment of LayerNormArgs"][::core::mem::align_of::<LayerNormArgs>() - 8usize];
+    ["Offset of field: LayerNormArgs::out"][::core::mem::offset_of!(LayerNormArgs, out) - 0usize];
+    ["Offset of field: LayerNormArgs::x"][::core::mem::offset_of!(LayerNormArgs, x) - 24usize];
+    ["Offset of field: LayerNormArgs::gain"]
+        [::core::mem::offset_of!(LayerNormArgs, gain) - 32usize];
+    ["Offset of field: LayerNormArgs::bias"]
+        [::core::mem::offset_of!(LayerNormArgs, bias) - 40usize];
+    ["Offset of field: LayerNormArgs::epsilon"]
+        [::core::mem::offset_of!(LayerNormArgs, epsilon) - 48usize];
+    ["Offset of field: LayerNormArgs::unused"]
+        [::core::mem::offset_of!(LayerNormArgs, unused) - 52usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct BiasArgs {
+    pub x: Rows,
+    pub bias: ::core::ffi::c_ulonglong,
+    pub then_gelu: ::core::ffi::c_int,
+    pub unused: ::core::ffi::c_int,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of BiasArgs"][::core::mem::size_of::<BiasArgs>() - 40usize];
+    ["Alignment of BiasArgs"][::core::mem::align_of::<BiasArgs>() - 8usize];
+    ["Offset of field: BiasArgs::x"][::core::mem::offset_of!(BiasArgs, x) - 0usize];
+    ["Offset of field: BiasArgs::bias"][::core::mem::offset_of!(BiasArgs, bias) - 24usize];
+    ["Offset of field: BiasArgs::then_gelu"]
+        [::core::mem::offset_of!(BiasArgs, then_gelu) - 32usize];
+    ["Offset of field: BiasArgs::unused"][::core::mem::offset_of!(BiasArgs, unused) - 36usize];
 };
 #[repr(C)]
 #[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
