@@ -7,6 +7,10 @@
 // The main loop reads only shared memory: on an H100 a plain load waits behind the copies in flight.
 #include "weights.cuh"
 
+// Whether a format has registers to spare on every card.
+template <class F> constexpr bool IS_LEAN = false;
+template <> constexpr bool IS_LEAN<Q4_K> = true;
+
 // Adds one record times `GROUPS` pieces of rounded activations.
 template <class F, int GROUPS>
 DEVICE void add_quantized(Floats4 (&sums)[GROUPS], Ptr<const u8> record, Ptr<const u8> x) {
@@ -32,7 +36,7 @@ DEVICE void add_quantized(Floats4 (&sums)[GROUPS], Ptr<const u8> record, Ptr<con
     constexpr int WORDS = Scales::GROUP / 16;
     UNROLL for (int line = 0; line < 4; line++) {
         // Never taken. A branch keeps the assembler from starting so much early that it spills.
-        if (GROUPS == 4 && WORDS == 1 && line == 2 && blockDim.x != WARP) return;
+        if (GROUPS > 1 && !IS_LEAN<F> && !F::HAS_SECOND_TERM && line == 2 && blockDim.x != WARP) return;
         Words4 weights[4 / WORDS] = {};
         float scale[4 / WORDS][2];
         UNROLL for (int n = 0; n < 4 / WORDS; n++) {
@@ -268,9 +272,6 @@ template <class F> DEVICE void decode_rows(const DecodeArgs& a) {
 
 // A block has at most 384 threads. A higher bound leaves registers for the 20 warps that a narrow
 // pass wants on an SM, where the format allows that without a spill.
-template <class F> constexpr bool IS_LEAN = false;
-template <> constexpr bool IS_LEAN<Q4_K> = true;
-
 #define KERNELS_FOR(F, ...)                                                           \
     KERNEL(matmul_8_##F, MatmulArgs, 640, 1) { matmul<F, 1>(a); }                     \
     KERNEL(matmul_16_##F, MatmulArgs, IS_LEAN<F> ? 640 : 512, 1) { matmul<F, 2>(a); } \
