@@ -1,4 +1,4 @@
-//! Spreads the kernels over threads, a panel to a task.
+//! Spreads the kernels over threads, a panel or two to a task.
 
 use std::cell::RefCell;
 
@@ -11,6 +11,9 @@ use crate::kernel::{Input, Kernel, with_kernel};
 
 /// Groups of 32 inputs that are worth a task of their own to quantize.
 const GROUPS_PER_TASK: usize = 96;
+
+/// With fewer rows memory is the limit, and some CPUs read one stream of weights faster than two.
+const ROWS_FOR_PAIRS: usize = 3;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
@@ -47,33 +50,49 @@ impl Matmul {
         for outputs in outputs.chunk_by_mut(|a, b| a.0.format() == b.0.format()) {
             let isa = self.isa;
             let input = prepare(isa, pool, outputs[0].0, x, &mut self.quantized[0]);
-            let outputs: Vec<_> = outputs.iter_mut().map(|(w, y)| Output::new(w, x, y)).collect();
-            pool.run(outputs.iter().map(|out| out.matrix.panels()).sum(), |mut panel| {
+            let outputs: Vec<_> =
+                outputs.iter_mut().map(|(w, y)| Output::new(isa, w, x, y)).collect();
+            pool.run(outputs.iter().map(Output::tasks).sum(), |mut task| {
                 let mut out = &outputs[..];
-                while panel >= out[0].matrix.panels() {
-                    panel -= out[0].matrix.panels();
+                while task >= out[0].tasks() {
+                    task -= out[0].tasks();
                     out = &out[1..];
                 }
-                with_sums(out[0].rows, |sums| {
-                    multiply_panel(isa, out[0].matrix, panel, input, sums);
-                    // SAFETY: `run` gives each panel of each matrix to one task.
-                    unsafe { out[0].store(isa, panel, sums, false) };
-                });
+                // SAFETY: `run` passes each task of each matrix once, and their panels differ.
+                unsafe { out[0].compute(out[0].panels_of(task), input, false) };
             });
         }
     }
 
+    /// Sets the columns of `y` below `first` and in `others`, and perhaps some beside them, to those of
+    /// `matrix` times `x`. It leaves the rest, and reads none of their weights.
+    pub fn multiply_some(
+        &mut self,
+        pool: &ThreadPool,
+        x: &[f32],
+        matrix: &Packed,
+        (first, others): (usize, &[u32]),
+        y: &mut [f32],
+    ) {
+        let (isa, out) = (self.isa, Output::new(self.isa, matrix, x, y));
+        let mut panels = Vec::from_iter(0..first.div_ceil(LANES));
+        panels.extend(others.iter().map(|&output| output as usize / LANES));
+        panels.sort_unstable();
+        panels.dedup();
+        let input = prepare(isa, pool, matrix, x, &mut self.quantized[0]);
+        pool.run(panels.len().div_ceil(out.span), |task| {
+            let own = panels.chunks(out.span).nth(task).expect("a task has panels");
+            // SAFETY: the panels differ, and `run` passes each task once.
+            unsafe { out.compute((own[0], own.get(1).copied()), input, false) };
+        });
+    }
+
     /// Adds `matrix` times `x` to `y`.
     pub fn multiply_add(&mut self, pool: &ThreadPool, x: &[f32], matrix: &Packed, y: &mut [f32]) {
-        let (isa, out) = (self.isa, Output::new(matrix, x, y));
+        let (isa, out) = (self.isa, Output::new(self.isa, matrix, x, y));
         let input = prepare(isa, pool, matrix, x, &mut self.quantized[0]);
-        pool.run(matrix.panels(), |panel| {
-            with_sums(out.rows, |sums| {
-                multiply_panel(isa, matrix, panel, input, sums);
-                // SAFETY: `run` gives each panel to one task.
-                unsafe { out.store(isa, panel, sums, true) };
-            });
-        });
+        // SAFETY: `run` passes each task once, and their panels differ.
+        pool.run(out.tasks(), |task| unsafe { out.compute(out.panels_of(task), input, true) });
     }
 
     /// Sets `y` to `silu(gate x) * (up x)`.
@@ -86,7 +105,7 @@ impl Matmul {
         y: &mut [f32],
     ) {
         assert_eq!(gate.shape(), up.shape(), "gate and up");
-        let (isa, out) = (self.isa, Output::new(gate, x, y));
+        let (isa, out) = (self.isa, Output::new(self.isa, gate, x, y));
         let [for_gate, for_up] = &mut self.quantized;
         let gate_input = prepare(isa, pool, gate, x, for_gate);
         let up_input = if up.format() == gate.format() {
@@ -94,18 +113,22 @@ impl Matmul {
         } else {
             prepare(isa, pool, up, x, for_up)
         };
-        pool.run(gate.panels(), |panel| {
-            with_sums(2 * out.rows, |sums| {
-                let (gates, ups) = sums.split_at_mut(out.rows);
-                multiply_panel(isa, gate, panel, gate_input, gates);
-                multiply_panel(isa, up, panel, up_input, ups);
+        pool.run(out.tasks(), |task| {
+            with_sums(2 * out.span * out.rows, |sums| {
+                let (panels, (gates, ups)) =
+                    (out.panels_of(task), sums.split_at_mut(out.span * out.rows));
+                multiply_panels(isa, gate, panels, gate_input, gates.split_at_mut(out.rows).into());
+                multiply_panels(isa, up, panels, up_input, ups.split_at_mut(out.rows).into());
                 vectorize!(isa, |s| apply_gate(s, gates, ups));
-                // SAFETY: `run` gives each panel to one task.
-                unsafe { out.store(isa, panel, ups, false) };
+                // SAFETY: `run` passes each task once, and their panels differ.
+                unsafe { out.store(panels, ups, false) };
             });
         });
     }
 }
+
+/// A task's panel, and its second if it has one.
+type Panels = (usize, Option<usize>);
 
 /// Puts `x` in the form that the kernel of `matrix` reads.
 fn prepare<'a>(
@@ -147,20 +170,43 @@ fn with_sums(len: usize, task: impl FnOnce(&mut [[f32; LANES]])) {
     });
 }
 
-fn multiply_panel(
+fn multiply_panels(
     isa: Isa,
     matrix: &Packed,
-    panel: usize,
+    (first, second): Panels,
     input: Input<'_>,
-    sums: &mut [[f32; LANES]],
+    [sums, more]: [&mut [[f32; LANES]]; 2],
 ) {
-    let panel = matrix.panel(panel);
-    if !sums.is_empty() {
-        with_kernel!(matrix.format(), |K| vectorize!(isa, |s| K::multiply(s, panel, input, sums)));
+    let first = matrix.panel(first);
+    match second.map(|second| [first, matrix.panel(second)]) {
+        _ if sums.is_empty() => {}
+        None => with_kernel!(matrix.format(), |K| vectorize!(isa, |s| K::multiply(
+            s, first, input, sums
+        ))),
+        Some(pair) => with_kernel!(matrix.format(), |K| vectorize!(isa, |s| {
+            multiply_pair::<K, _>(s, pair, input, [sums, more])
+        })),
     }
     if matrix.scale != 1.0 {
-        sums.as_flattened_mut().iter_mut().for_each(|sum| *sum *= matrix.scale);
+        sums.iter_mut().chain(more).flatten().for_each(|sum| *sum *= matrix.scale);
     }
+}
+
+/// Whether an instruction set has the registers for two panels.
+const fn takes_pairs<S: Simd>(_: S) -> bool {
+    S::REGISTERS >= 32
+}
+
+/// Compiles the kernel for pairs only where it can run.
+#[inline(always)]
+fn multiply_pair<K: Kernel, S: Simd>(
+    s: S,
+    pair: [&[u8]; 2],
+    input: Input<'_>,
+    sums: [&mut [[f32; LANES]]; 2],
+) {
+    assert!(takes_pairs(s));
+    K::multiply_pair(s, pair, input, sums);
 }
 
 #[inline(always)]
@@ -173,13 +219,16 @@ fn apply_gate<S: Simd>(s: S, gates: &[[f32; LANES]], ups: &mut [[f32; LANES]]) {
 
 /// A matrix's row-major result, which tasks fill 16 columns at a time.
 struct Output<'a> {
+    isa: Isa,
     matrix: &'a Packed,
     rows: usize,
+    /// The panels in a task.
+    span: usize,
     values: Disjoint<'a, f32>,
 }
 
 impl<'a> Output<'a> {
-    fn new(matrix: &'a Packed, x: &[f32], y: &'a mut [f32]) -> Self {
+    fn new(isa: Isa, matrix: &'a Packed, x: &[f32], y: &'a mut [f32]) -> Self {
         let (outputs, inputs) = matrix.shape();
         let rows = x.len() / inputs;
         assert!(
@@ -188,28 +237,55 @@ impl<'a> Output<'a> {
             x.len(),
             y.len()
         );
-        Output { matrix, rows, values: Disjoint::new(y) }
+        let span = 1 + usize::from(rows >= ROWS_FOR_PAIRS && vectorize!(isa, |s| takes_pairs(s)));
+        Output { isa, matrix, rows, span, values: Disjoint::new(y) }
     }
 
-    /// Writes a panel's columns, or adds to them.
+    fn tasks(&self) -> usize {
+        self.matrix.panels().div_ceil(self.span)
+    }
+
+    fn panels_of(&self, task: usize) -> Panels {
+        let first = task * self.span;
+        (first, Some(first + 1).filter(|&second| self.span == 2 && second < self.matrix.panels()))
+    }
+
+    /// Multiplies some panels, and [stores](Self::store) them, under its contract.
+    unsafe fn compute(&self, panels: Panels, input: Input<'_>, add: bool) {
+        with_sums(self.span * self.rows, |sums| {
+            multiply_panels(
+                self.isa,
+                self.matrix,
+                panels,
+                input,
+                sums.split_at_mut(self.rows).into(),
+            );
+            // SAFETY: the caller's promise.
+            unsafe { self.store(panels, sums, add) };
+        });
+    }
+
+    /// Writes some panels' columns, or adds to them.
     ///
     /// # Safety
-    /// No other thread may be storing the same panel.
-    unsafe fn store(&self, isa: Isa, panel: usize, sums: &[[f32; LANES]], add: bool) {
-        let outputs = self.matrix.shape().0;
-        let width = LANES.min(outputs - panel * LANES);
-        vectorize!(isa, |s| for (row, sum) in sums.iter().enumerate() {
-            let start = row * outputs + panel * LANES;
-            // SAFETY: these columns belong to this panel alone.
-            let y = unsafe { self.values.slice(start..start + width) };
-            match y.as_mut_array() {
-                Some(y) if add => *y = (s.load(y) + s.load(sum)).to_array(),
-                Some(y) => *y = *sum,
-                None => y
-                    .iter_mut()
-                    .zip(sum)
-                    .for_each(|(y, sum)| *y = if add { *y + sum } else { *sum }),
-            }
-        });
+    /// No other thread may be storing the same panels.
+    unsafe fn store(&self, (first, second): Panels, sums: &[[f32; LANES]], add: bool) {
+        for (panel, sums) in [first].into_iter().chain(second).zip(sums.chunks(self.rows.max(1))) {
+            let outputs = self.matrix.shape().0;
+            let width = LANES.min(outputs - panel * LANES);
+            vectorize!(self.isa, |s| for (row, sum) in sums.iter().enumerate() {
+                let start = row * outputs + panel * LANES;
+                // SAFETY: these columns belong to this panel alone.
+                let y = unsafe { self.values.slice(start..start + width) };
+                match y.as_mut_array() {
+                    Some(y) if add => *y = (s.load(y) + s.load(sum)).to_array(),
+                    Some(y) => *y = *sum,
+                    None => y
+                        .iter_mut()
+                        .zip(sum)
+                        .for_each(|(y, sum)| *y = if add { *y + sum } else { *sum }),
+                }
+            });
+        }
     }
 }

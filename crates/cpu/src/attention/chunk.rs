@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use blockdraft_backend::Segment;
 use blockdraft_kv::PAGE_LEN;
-use blockdraft_parallel::{Floats, Ints, Isa, LANES, Simd, accumulate, exp, vectorize};
+use blockdraft_parallel::{Floats, Ints, Isa, LANES, Simd, accumulate_runs, exp, vectorize};
 
 use super::{Attention, CHUNK, Group, Vector, at_least};
 use crate::cache::Side;
@@ -75,9 +75,9 @@ impl Attention<'_> {
         scores.fill([0.0; LANES]);
         for page in 0..pages.len() {
             kv.decode(s, Side::Keys, plane_at(page), plane_at(page + 1), plane);
-            for (tile, keys) in (page * TILES_PER_PAGE..tiles).zip(plane.chunks(head_dim)) {
-                accumulate(s, count, (&mut scores[tile..], tiles), (queries, head_dim), keys);
-            }
+            let first = page * TILES_PER_PAGE;
+            let keys = (&plane[..TILES_PER_PAGE.min(tiles - first) * head_dim], head_dim, head_dim);
+            accumulate_runs(s, count, (&mut scores[first..], tiles), (queries, head_dim), keys);
         }
 
         let limits = at_least(limits, tiles);
@@ -104,15 +104,13 @@ impl Attention<'_> {
             // Slots past the last entry may hold anything, and 0 times NaN is NaN.
             let used = PAGE_LEN.min(entries.len() - page * PAGE_LEN);
             let weights = (&scores.as_flattened()[page * PAGE_LEN..], tiles * LANES);
-            for (channels, values) in plane.chunks(PAGE_LEN).enumerate() {
-                accumulate(
-                    s,
-                    count,
-                    (&mut partials[2 + channels..], partial_len),
-                    weights,
-                    &values[..used],
-                );
-            }
+            accumulate_runs(
+                s,
+                count,
+                (&mut partials[2..], partial_len),
+                weights,
+                (plane, PAGE_LEN, used),
+            );
         }
     }
 

@@ -5,7 +5,6 @@
 //! stored as `BITS` vectors. The first 2, 4 or 8 hold that many low bits of each code, in quad order,
 //! and the rest hold the remaining bits likewise.
 
-use std::array;
 use std::marker::PhantomData;
 
 use blockdraft_parallel::{Floats, Ints, LANES, Simd, prefetch};
@@ -17,6 +16,13 @@ use crate::Format;
 use crate::block::Block;
 
 type Vector = [u8; 4 * LANES];
+
+/// A slice, unpacked.
+struct Slice<S: Simd> {
+    quads: [S::I32; 8],
+    scales: [S::F32; 2],
+    mins: [S::F32; 2],
+}
 
 pub(crate) struct Integer<Sc, const BITS: usize, C = Plain>(PhantomData<(Sc, C)>);
 
@@ -86,14 +92,25 @@ impl<Sc: Scales, const BITS: usize, C: Codes> Integer<Sc, BITS, C> {
         quads
     }
 
-    /// Adds one slice's products with `R` rows to their sums. The rows share each load of a quad.
+    /// Unpacks the slice of a block with this index, and prefetches its like `ahead` bytes on.
     #[inline(always)]
-    fn add_slice<S: Simd, const R: usize>(
+    fn read_slice<S: Simd>(s: S, block: &[u8], index: usize, ahead: usize) -> Slice<S> {
+        let ((scales, slices), stride) = (Self::split(block), Self::BLOCK_BYTES / Sc::SLICES);
+        for line in 0..stride.div_ceil(64) {
+            prefetch(&block[0], ahead + index * stride + line * 64);
+        }
+        let (quads, mins) = (Self::unpack_slice(s, &slices[index]), scales.mins(s, index));
+        Slice { quads, scales: scales.get(s, index), mins }
+    }
+
+    /// Adds `R` products of a slice and a row to their sums. Those that have a slice or a row in
+    /// common share its loads.
+    #[inline(always)]
+    fn add_slices<S: Simd, const R: usize>(
         s: S,
-        w: &[S::I32; 8],
-        [[a, b], mins]: [[S::F32; 2]; 2],
-        x: &[Activation; R],
-        sums: &mut [[f32; LANES]; R],
+        w: [&Slice<S>; R],
+        x: [&Activation; R],
+        sums: [&mut [f32; LANES]; R],
     ) {
         let (mut first, mut second) = ([s.splat_int(0); R], [s.splat_int(0); R]);
         for row in 0..R {
@@ -127,9 +144,10 @@ impl<Sc: Scales, const BITS: usize, C: Codes> Integer<Sc, BITS, C> {
             }
         }
         for row in 0..R {
+            let Slice { scales: [a, b], mins, .. } = *w[row];
             let (scale, sum, first) =
-                (s.splat(x[row].scale), s.load(&sums[row]), first[row].to_floats());
-            sums[row] = match Sc::RULE {
+                (s.splat(x[row].scale), s.load(sums[row]), first[row].to_floats());
+            *sums[row] = match Sc::RULE {
                 Rule::Centred => (first * scale).mul_add(a, sum),
                 Rule::Affine => s
                     .splat_int(x[row].offsets[0])
@@ -147,24 +165,6 @@ impl<Sc: Scales, const BITS: usize, C: Codes> Integer<Sc, BITS, C> {
             .to_array();
         }
     }
-
-    /// Adds one slice's products with every row, two at a time: more would spill on AVX2.
-    #[inline(always)]
-    fn add_to_rows<S: Simd>(
-        s: S,
-        w: &[S::I32; 8],
-        scales: [[S::F32; 2]; 2],
-        x: &[Activation],
-        sums: &mut [[f32; LANES]],
-    ) {
-        let ((tiles, rest), (tile_sums, rest_sums)) = (x.as_chunks::<2>(), sums.as_chunks_mut());
-        for (x, sums) in tiles.iter().zip(tile_sums) {
-            Self::add_slice(s, w, scales, x, sums);
-        }
-        for (x, sum) in rest.iter().zip(rest_sums) {
-            Self::add_slice(s, w, scales, array::from_ref(x), array::from_mut(sum));
-        }
-    }
 }
 
 /// A mask for the low `bits` bits of each byte.
@@ -177,14 +177,14 @@ const fn low_bits(bits: usize) -> u32 {
 fn dot<S: Simd, const R: usize, const N: usize>(
     s: S,
     totals: &mut [S::I32; R],
-    w: &[S::I32; 8],
-    x: &[Activation; R],
+    w: [&Slice<S>; R],
+    x: [&Activation; R],
     quads: [usize; N],
 ) {
     let mut sums = if S::NARROW_SUMS { [s.splat_int(0); R] } else { *totals };
     for quad in quads {
         for row in 0..R {
-            sums[row] = sums[row].add_dot(w[quad], s.splat_int(x[row].quads[quad]));
+            sums[row] = sums[row].add_dot(w[row].quads[quad], s.splat_int(x[row].quads[quad]));
         }
     }
     for row in 0..R {
@@ -245,17 +245,49 @@ impl<Sc: Scales, const BITS: usize, C: Codes> Kernel for Integer<Sc, BITS, C> {
     fn multiply<S: Simd>(s: S, panel: &[u8], input: Input<'_>, sums: &mut [[f32; LANES]]) {
         let mut inputs = input.quantized;
         for block in panel.chunks_exact(Self::BLOCK_BYTES) {
-            let (scales, slices) = Self::split(block);
-            for (index, slice) in slices.iter().enumerate() {
-                let stride = Self::BLOCK_BYTES / Sc::SLICES;
-                for line in 0..stride.div_ceil(64) {
-                    prefetch(&block[0], PREFETCH_BYTES + index * stride + line * 64);
+            for index in 0..Sc::SLICES {
+                let (w, rows) =
+                    (Self::read_slice(s, block, index, PREFETCH_BYTES), &inputs[..sums.len()]);
+                inputs = &inputs[sums.len()..];
+                // Two rows at a time: more would spill on AVX2.
+                let ((twos, rest), (two_sums, rest_sums)) =
+                    (rows.as_chunks(), sums.as_chunks_mut());
+                for ([x, y], [x_sum, y_sum]) in twos.iter().zip(two_sums) {
+                    Self::add_slices(s, [&w, &w], [x, y], [x_sum, y_sum]);
                 }
-                let quads = Self::unpack_slice(s, slice);
-                let scales = [scales.get(s, index), scales.mins(s, index)];
-                let (rows, rest) = inputs.split_at(sums.len());
-                inputs = rest;
-                Self::add_to_rows(s, &quads, scales, rows, sums);
+                for (x, sum) in rest.iter().zip(rest_sums) {
+                    Self::add_slices(s, [&w], [x], [sum]);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn multiply_pair<S: Simd>(
+        s: S,
+        [left, right]: [&[u8]; 2],
+        input: Input<'_>,
+        [left_sums, right_sums]: [&mut [[f32; LANES]]; 2],
+    ) {
+        let (mut inputs, len) = (input.quantized, left.len());
+        let blocks =
+            left.chunks_exact(Self::BLOCK_BYTES).zip(right.chunks_exact(Self::BLOCK_BYTES));
+        for (number, (left, right)) in blocks.enumerate() {
+            // Past its own end, each panel prefetches its like in the next pair.
+            let is_near_end = number * Self::BLOCK_BYTES + PREFETCH_BYTES / 2 >= len;
+            let ahead = PREFETCH_BYTES / 2 + if is_near_end { len } else { 0 };
+            for index in 0..Sc::SLICES {
+                let w = [
+                    &Self::read_slice(s, left, index, ahead),
+                    &Self::read_slice(s, right, index, ahead),
+                ];
+                let rows = &inputs[..left_sums.len()];
+                inputs = &inputs[left_sums.len()..];
+                for ((x, left_sum), right_sum) in
+                    rows.iter().zip(&mut *left_sums).zip(&mut *right_sums)
+                {
+                    Self::add_slices(s, w, [x, x], [left_sum, right_sum]);
+                }
             }
         }
     }

@@ -35,6 +35,19 @@ pub(crate) trait Kernel {
     fn quantize<S: Simd>(s: S, values: &[f32; 32]) -> Activation;
     /// Adds the panel's 16 outputs for each input row to `sums`.
     fn multiply<S: Simd>(s: S, panel: &[u8], input: Input<'_>, sums: &mut [[f32; LANES]]);
+    /// The same for two panels, with the same bits. It is faster where there are registers for both
+    /// to share each load of an input.
+    #[inline(always)]
+    fn multiply_pair<S: Simd>(
+        s: S,
+        panels: [&[u8]; 2],
+        input: Input<'_>,
+        sums: [&mut [[f32; LANES]]; 2],
+    ) {
+        for (panel, sums) in panels.into_iter().zip(sums) {
+            Self::multiply(s, panel, input, sums);
+        }
+    }
 }
 
 /// Evaluates `body` with `K` naming the kernel of a format.
