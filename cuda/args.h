@@ -352,8 +352,22 @@ typedef struct {
     int k;
     int rank;
     int depth;
-    int unused;
-} EdgesArgs;
+    int unused;} EdgesArgs;
+
+// The logits of a shortlist: a run of tokens from 0, and some listed ones.
+typedef struct {
+    PTR(float) out;
+    // [rows][first].
+    PTR(const float) run;
+    PTR(const unsigned) tokens;
+    // The head's row for each of `tokens`, and its inputs.
+    PTR(const float) weights;
+    PTR(const float) x;
+    int vocab;
+    int first;
+    int inputs;
+    int rows;
+} ShortlistArgs;
 
 // How to sample after one node.
 typedef struct {

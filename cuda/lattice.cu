@@ -48,3 +48,27 @@ KERNEL(score_edges, EdgesArgs, 512, 1) {
         out[(previous + 1) * a.k + i] = bits_of(scores[i]);
     }
 }
+
+// Widens the run's logits to the vocabulary. The grid is (rows, runs of 4 * ROW_THREADS tokens).
+KERNEL(spread_logits, ShortlistArgs, ROW_THREADS, 1) {
+    begin_kernel();
+    const int token = 4 * (blockIdx.y * ROW_THREADS + threadIdx.x);
+    store_quad(a.out, a.vocab, blockIdx.x, token, load_quad(a.run, a.first, blockIdx.x, token, minus_infinity()));
+}
+
+// The grid is (listed tokens), and the block's warps share out the rows.
+KERNEL(score_listed, ShortlistArgs, ROW_THREADS, 1) {
+    begin_kernel();
+    const u32 token = a.tokens[blockIdx.x];
+    // The list is padded with tokens of the run.
+    if (token < (u32)a.first) return;
+    NO_UNROLL for (int row = threadIdx.x / WARP; row < a.rows; row += ROW_THREADS / WARP) {
+        float dot = 0.0f;
+        NO_UNROLL for (int at = 4 * lane_id(); at < a.inputs; at += 4 * WARP) {
+            const Floats4 w = load_quad(a.weights, a.inputs, blockIdx.x, at), x = load_quad(a.x, a.inputs, row, at);
+            UNROLL for (int i = 0; i < 4; i++) dot = fmaf(w.at[i], x.at[i], dot);
+        }
+        dot = reduce_lanes(dot, Sum());
+        if (lane_id() == 0) a.out[(u64)row * a.vocab + token] = dot;
+    }
+}

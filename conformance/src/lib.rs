@@ -22,6 +22,7 @@ pub fn checks<B: Backend>() -> Vec<Check<B>> {
         ("matmul agrees with the reference", matmul::agrees),
         ("matmul is exact at the extremes", matmul::cannot_overflow),
         ("matmul is width-invariant", matmul::is_width_invariant),
+        ("a shortlist scores its tokens as the whole head does", matmul::shortlists_agree),
         ("attention agrees with the reference", attention::agrees),
         ("a wide block attends as the reference does", attention::wide_blocks_agree),
         ("a tree attends as plain decoding does", attention::trees_match_plain_decoding),

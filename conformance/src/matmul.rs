@@ -1,10 +1,11 @@
-//! `project`, `project_add` and `project_gated`.
+//! `project`, `project_head`, `project_add` and `project_gated`.
 
 use blockdraft_backend::{Backend, Reference};
 use blockdraft_quant::{Encoded, Format, MatrixSource};
 use blockdraft_testkit::{assert_close, bits, random_floats};
+use blockdraft_verify::Shortlist;
 
-use crate::buffer;
+use crate::{buffer, random_buffer};
 
 /// Two matrices of one shape; the second is in another format, as files mix them.
 fn matrices(format: Format, outputs: usize, inputs: usize) -> [Encoded; 2] {
@@ -109,6 +110,35 @@ pub(crate) fn is_width_invariant<B: Backend>(b: &mut B) {
                     "{format}, width {width}, result {part}"
                 );
             }
+        }
+    }
+}
+
+pub(crate) fn shortlists_agree<B: Backend>(b: &mut B) {
+    let (vocab, inputs) = (1101, 256);
+    for format in [Format::BF16, Format::Q8_0, Format::Q6_K, Format::NVFP4] {
+        let head = b.matrix(&matrices(format, vocab, inputs)[0]).unwrap();
+        let [mut whole, mut some] = Default::default();
+        for (rows, first, others) in [(1, 1, &[][..]), (7, 75, &[75, 400, 1100]), (15, 128, &[700])]
+        {
+            let (x, list) =
+                (random_buffer(b, 5, rows, inputs), Shortlist::new(first, others.to_vec()));
+            b.project_head(&mut whole, &x, &head, None).unwrap();
+            b.project_head(&mut some, &x, &head, Some(&list)).unwrap();
+            let [expected, mut found] = [&whole, &some].map(|logits| b.read(logits).unwrap());
+            for (index, logit) in found.iter_mut().enumerate() {
+                let is_listed = index % vocab < first || others.contains(&((index % vocab) as u32));
+                if !is_listed && *logit == f32::NEG_INFINITY {
+                    *logit = expected[index];
+                }
+            }
+            // A listed token may be scored without rounding the inputs.
+            assert_close(&found, &expected, 0.03, format_args!("{format}, {list:?}"));
+            b.scale_logits(&mut some, 0.5, Some(30.0)).unwrap();
+            assert!(
+                b.read(&some).unwrap().iter().all(|logit| logit.abs() <= 30.0),
+                "capped logits"
+            );
         }
     }
 }

@@ -111,5 +111,12 @@ fn same_tokens(device: Device) {
         });
         assert_eq!(speculative.tokens, plain.tokens, "{drafter}, {shape:?} of width {width}");
         assert!(drafter != model || speculative.tau() > 1.0, "a model agrees with itself");
+
+        let mut planned = request(vec![5, 6, 7], 10, 1, Shape::Tree);
+        (planned.width, planned.sampling.temperature) = (None, (seed % 2) as f32);
+        planned.sampling.seed = seed as u64;
+        let together =
+            engine.generate_batch(&[request(vec![9], 4, 5, Shape::Tree), planned]).unwrap();
+        assert_eq!(together[1].tokens, plain.tokens, "{drafter}, planned and in a batch");
     }
 }

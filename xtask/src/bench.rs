@@ -3,7 +3,7 @@
 use anyhow::Result;
 use xshell::Shell;
 
-use crate::{build, peer, workloads};
+use crate::{build, peer};
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -18,8 +18,6 @@ pub(crate) struct Args {
 enum Other {
     /// Compare perplexity with llama.cpp's on the same files.
     Accuracy(peer::AccuracyArgs),
-    /// Compare speculative with plain decoding on files of prompts.
-    Workloads(workloads::Args),
 }
 
 pub(crate) fn run(sh: &Shell, args: Args) -> Result<()> {
@@ -27,6 +25,5 @@ pub(crate) fn run(sh: &Shell, args: Args) -> Result<()> {
     match args.other {
         None => peer::compare_speed(sh, &program, &args.speed),
         Some(Other::Accuracy(args)) => peer::compare_accuracy(sh, &program, &args),
-        Some(Other::Workloads(args)) => workloads::compare(sh, &program, &args),
     }
 }

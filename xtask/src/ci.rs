@@ -5,14 +5,14 @@ use std::path::PathBuf;
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{build, gpu_check, layers, metadata, ptx, root, workloads};
+use crate::{build, gpu_check, layers, metadata, ptx, root};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// Add the slow checks, which download the default model and NVIDIA's compiler.
     #[arg(long)]
     full: bool,
-    /// With --full: a folder of .jsonl prompt files, on all of which speculation must change no token.
+    /// With --full: a folder of prompt files, on all of which speculation must change no token.
     #[arg(long, value_name = "FOLDER", env = "BLOCKDRAFT_PROMPTS")]
     prompts: Option<PathBuf>,
 }
@@ -36,7 +36,13 @@ pub(crate) fn run(sh: &Shell, args: Args) -> Result<()> {
             .run()?;
         match prompts {
             Some(folder) => {
-                workloads::compare(sh, &build(sh)?, &workloads::Args::for_checking(folder))?
+                let program = build(sh)?;
+                let sampled = "--max-tokens 64 --temperature 0.7 --top-p 0.95 --seed 1".split(' ');
+                cmd!(
+                    sh,
+                    "{program} bench --prompts {folder} --draft auto --threads 3 {sampled...}"
+                )
+                .run()?;
             }
             None => eprintln!("skipped the prompt files: no --prompts folder was given"),
         }

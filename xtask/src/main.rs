@@ -7,7 +7,6 @@ mod layers;
 mod peer;
 mod ptx;
 mod synth;
-mod workloads;
 
 use std::path::{Path, PathBuf};
 

@@ -2,7 +2,7 @@
 
 use blockdraft_kv::Move;
 use blockdraft_quant::MatrixSource;
-use blockdraft_verify::{Lattice, Sampler, Step, Tree};
+use blockdraft_verify::{Lattice, Sampler, Shortlist, Step, Tree};
 
 use crate::{
     Activation, Convolution, DeltaNet, Heads, KvShape, Layout, Mask, Norm, Profile, Result,
@@ -33,6 +33,8 @@ pub trait Backend: Sized + Send + 'static {
 
     /// Prompt tokens in one pass. More would not be faster, and would need more scratch.
     const PREFILL_ROWS: usize = 128;
+    /// Rows that a matmul computes for the price of one.
+    const ROW_STEP: usize = 1;
 
     /// Loads a matrix.
     fn matrix(&mut self, source: &dyn MatrixSource) -> Result<Self::Matrix>;
@@ -111,6 +113,17 @@ pub trait Backend: Sized + Send + 'static {
         x: &Self::Buffer,
         outputs: &mut [(&Self::Matrix, &mut Self::Buffer)],
     ) -> Result<()>;
+    /// Sets `out` to `head` times `x`, for a drafter. With a shortlist, the logits of other tokens may
+    /// be minus infinity, and the bits of its own may depend on the list.
+    fn project_head(
+        &mut self,
+        out: &mut Self::Buffer,
+        x: &Self::Buffer,
+        head: &Self::Matrix,
+        _shortlist: Option<&Shortlist>,
+    ) -> Result<()> {
+        self.project(x, &mut [(head, out)])
+    }
     /// Adds `matrix` times `x` to `sum`.
     fn project_add(
         &mut self,

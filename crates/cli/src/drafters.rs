@@ -2,16 +2,67 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
-use blockdraft_runtime::{Checkpoint, ModelConfig, drafter_fits, has_mtp};
+use anyhow::{Result, bail};
+use blockdraft_runtime::{Checkpoint, EngineBuilder, ModelConfig, drafter_fits, has_mtp};
 
-use crate::{bundled, hub};
+use crate::{Usage, bundled, hub};
+
+pub(crate) const LOOKUP: &str = "lookup";
 
 /// The published DFlash2 drafters, by their targets' layers, hidden size and vocabulary.
 const PUBLISHED: [([usize; 3], &str); 2] = [
     ([64, 5120, 248_320], "z-lab/Qwen3.8-27B-DFlash2"),
     ([52, 6656, 202_048], "z-lab/Muse-Glimmer-30B-DFlash2"),
 ];
+
+/// What all of `--draft` comes to.
+#[derive(Clone, Copy)]
+pub(crate) struct Choice<'a> {
+    /// `auto`, `none`, or the name of a drafter with weights.
+    pub(crate) neural: &'a str,
+    pub(crate) lookup: bool,
+}
+
+impl<'a> Choice<'a> {
+    pub(crate) fn of(names: &'a [String]) -> Result<Self> {
+        let parts = |name: &'a String| match name.strip_suffix("+lookup") {
+            Some(neural) => vec![neural, LOOKUP],
+            None => vec![name.as_str()],
+        };
+        let names =
+            if names.is_empty() { vec!["auto"] } else { names.iter().flat_map(parts).collect() };
+        if names.contains(&"none") && names.iter().any(|&name| name != "none") {
+            bail!(Usage("--draft none cannot be combined with a drafter".to_owned()));
+        }
+        let mut neurals = names.iter().filter(|&&name| name != LOOKUP);
+        let neural = *neurals.next().unwrap_or(&"none");
+        if let Some(other) = neurals.find(|&&other| other != neural) {
+            bail!(
+                "only one drafter can run beside lookup, but both {neural} and {other} were given"
+            );
+        }
+        Ok(Choice { neural, lookup: neural == "auto" || names.contains(&LOOKUP) })
+    }
+}
+
+/// The drafters in use, as `--draft` would name them.
+pub(crate) fn names(drafter: Option<&Drafter>, lookup: bool) -> Vec<String> {
+    let neural = drafter.map(|drafter| drafter.name.clone());
+    neural.into_iter().chain(lookup.then(|| LOOKUP.to_owned())).collect()
+}
+
+pub(crate) fn add_to<'a>(
+    builder: EngineBuilder<'a>,
+    drafter: Option<&'a Drafter>,
+    lookup: bool,
+) -> EngineBuilder<'a> {
+    let builder = if lookup { builder.lookup() } else { builder };
+    match drafter.map(|drafter| &drafter.checkpoint) {
+        Some(Some(checkpoint)) => builder.drafter(checkpoint),
+        Some(None) => builder.mtp(),
+        None => builder,
+    }
+}
 
 pub(crate) struct Drafter {
     pub(crate) name: String,

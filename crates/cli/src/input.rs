@@ -62,8 +62,8 @@ fn decode(bytes: &[u8]) -> Result<String> {
 /// The tokens that ask for the assistant's next turn.
 pub(crate) fn chat_prompt(engine: &Engine, messages: &[Message]) -> Result<Vec<u32>> {
     let name = &engine.config().name;
-    let template = engine
-        .template()
-        .with_context(|| format!("{name} has no chat template; use `generate --raw`"))?;
+    let template = engine.template().with_context(|| {
+        format!("{name} has no chat template; use --raw with `generate` or `bench`")
+    })?;
     Ok(engine.tokenizer().encode(&template.render(messages)?))
 }

@@ -38,9 +38,9 @@ enum Command {
     Perplexity(perplexity::Args),
     /// Itemise the memory that a model would take, without loading it.
     Fit(fit::Args),
-    /// Measure speed.
-    #[command(subcommand)]
-    Bench(bench::Command),
+    /// Compare drafters with plain decoding on this machine. Each --draft is a contender, and replies
+    /// have up to 128 tokens by default.
+    Bench(Box<bench::Args>),
 }
 
 /// A mistake in the command line that the parser cannot see. It exits with status 2, as those do.
@@ -56,7 +56,7 @@ fn main() -> ExitCode {
         Command::Inspect(args) => inspect::run(args),
         Command::Perplexity(args) => perplexity::run(args),
         Command::Fit(args) => fit::run(args),
-        Command::Bench(command) => bench::run(command),
+        Command::Bench(args) => bench::run(*args),
     };
     match result {
         Err(error) if !output::is_closed_pipe(&error) => {

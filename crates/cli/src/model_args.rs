@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use blockdraft_runtime::{Checkpoint, Device, Engine, EngineBuilder, Isa, KvFormat, Quantization};
 use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 
-use crate::drafters::{self, Drafter};
+use crate::drafters::{self, Choice, Drafter};
 use crate::output::{note, prefill_bar, size};
-use crate::{Usage, bundled, hub, mmproj};
+use crate::{bundled, hub, mmproj};
 
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Model")]
@@ -16,7 +16,8 @@ pub(crate) struct ModelArgs {
     /// A GGUF file, a checkpoint folder, or a hub id such as owner/repo or owner/repo:Q4_K_M.
     #[arg(long, value_name = "MODEL", default_value = bundled::TARGET)]
     model: String,
-    /// The drafter: auto (the best at hand), none, mtp, bundled, a path or a hub id.
+    /// auto (the best at hand, with lookup), none, lookup, mtp, bundled, a path or a hub id. Repeat
+    /// it, or write NAME+lookup, to add lookup to a drafter [default: auto]
     #[arg(long, value_name = "DRAFTER")]
     draft: Vec<String>,
     /// The vision tower of a GGUF model, loaded only for --image [default: the one *mmproj*.gguf
@@ -69,13 +70,19 @@ fn quantization(name: &str) -> Result<Quantization> {
 
 /// The model and its drafter, open but not loaded.
 pub(crate) struct Files {
-    target: Checkpoint,
+    pub(crate) target: Checkpoint,
     drafter: Option<Drafter>,
+    lookup: bool,
     /// If vision is wanted: its file, unless the tower is in the target.
     tower: Option<Option<Checkpoint>>,
 }
 
 impl Files {
+    pub(crate) fn drafter_names(&self) -> Vec<String> {
+        drafters::names(self.drafter.as_ref(), self.lookup)
+    }
+
+    /// That of the one with weights.
     pub(crate) fn drafter_name(&self) -> Option<&str> {
         self.drafter.as_ref().map(|drafter| drafter.name.as_str())
     }
@@ -85,8 +92,6 @@ pub(crate) struct Loaded {
     pub(crate) engine: Engine,
     /// The drafters in use, as the command line named them.
     pub(crate) drafters: Vec<String>,
-    /// Whether `--draft none` was given.
-    pub(crate) declined_drafting: bool,
 }
 
 impl ModelArgs {
@@ -98,14 +103,25 @@ impl ModelArgs {
         self
     }
 
+    pub(crate) fn without_drafters(&self) -> Self {
+        ModelArgs { draft: vec!["none".to_owned()], ..self.clone() }
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.model
+    }
+
+    pub(crate) fn drafters(&self) -> &[String] {
+        &self.draft
+    }
+
     /// The same flags for another model, with its weights as they are and no drafter.
     pub(crate) fn for_reference(&self, model: &str) -> Self {
         ModelArgs {
             model: model.to_owned(),
-            draft: vec!["none".to_owned()],
             quant: Some(Quantization::None),
             kv: KvFormat::F16,
-            ..self.clone()
+            ..self.without_drafters()
         }
     }
 
@@ -119,21 +135,21 @@ impl ModelArgs {
     }
 
     pub(crate) fn open(&self) -> Result<Files> {
-        let (choice, target) = (self.draft_choice()?, hub::open(&self.model)?);
+        let (choice, target) = (Choice::of(&self.draft)?, hub::open(&self.model)?);
         let tower =
             self.needs_vision.then(|| mmproj::open(&target, self.mmproj.as_deref())).transpose()?;
-        Ok(Files { drafter: drafters::open(choice, &target)?, tower, target })
+        Ok(Files {
+            drafter: drafters::open(choice.neural, &target)?,
+            lookup: choice.lookup,
+            tower,
+            target,
+        })
     }
 
     pub(crate) fn builder<'a>(&self, files: &'a Files) -> EngineBuilder<'a> {
         let mut builder =
             Engine::builder(&files.target).kv(self.kv).quantization(self.quant.unwrap_or_default());
-        if let Some(drafter) = &files.drafter {
-            builder = drafter
-                .checkpoint
-                .as_ref()
-                .map_or(builder.mtp(), |checkpoint| builder.drafter(checkpoint));
-        }
+        builder = drafters::add_to(builder, files.drafter.as_ref(), files.lookup);
         if let Some(mmproj) = &files.tower {
             builder = builder.vision(mmproj.as_ref().unwrap_or(&files.target));
         }
@@ -147,8 +163,11 @@ impl ModelArgs {
     }
 
     pub(crate) fn load(&self) -> Result<Loaded> {
-        let (choice, files) = (self.draft_choice()?, self.open()?);
-        let mut engine = self.builder(&files).build()?;
+        self.load_files(&self.open()?)
+    }
+
+    pub(crate) fn load_files(&self, files: &Files) -> Result<Loaded> {
+        let (choice, mut engine) = (Choice::of(&self.draft)?.neural, self.builder(files).build()?);
         let weights: Vec<_> = engine
             .weight_bytes()
             .iter()
@@ -187,25 +206,6 @@ impl ModelArgs {
             ));
         }
         engine.on_prefill(prefill_bar());
-        Ok(Loaded {
-            engine,
-            drafters: Vec::from_iter(files.drafter_name().map(str::to_owned)),
-            declined_drafting: choice == "none",
-        })
-    }
-
-    fn draft_choice(&self) -> Result<&str> {
-        let choice = self.draft.first().map_or("auto", String::as_str);
-        let others = || self.draft.iter().filter(|&other| other != choice);
-        if self.draft.iter().any(|name| name == "none") && others().next().is_some() {
-            bail!(Usage("--draft none cannot be combined with a drafter".to_owned()));
-        }
-        if self.draft.iter().any(|name| name == "lookup") {
-            bail!("--draft lookup is not supported: a drafter must be a model or an MTP head");
-        }
-        if let Some(other) = others().next() {
-            bail!("only one drafter can run at a time, but both {choice} and {other} were given");
-        }
-        Ok(choice)
+        Ok(Loaded { engine, drafters: files.drafter_names() })
     }
 }

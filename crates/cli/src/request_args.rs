@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail};
 use blockdraft_runtime::{Request, Sampling, Shape};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use crate::Usage;
 use crate::model_args::{Loaded, ModelArgs};
@@ -9,7 +10,7 @@ use crate::output::note;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reply")]
-pub(crate) struct RequestArgs {
+pub(crate) struct ReplyArgs {
     /// The most tokens to generate [default: until the context is full]
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
@@ -43,21 +44,33 @@ pub(crate) struct RequestArgs {
     /// Fixes a sampled reply [default: random]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// Rows per verify pass, the anchor included: auto or a number.
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Reply")]
+pub(crate) struct RequestArgs {
+    #[command(flatten)]
+    reply: ReplyArgs,
+    /// Rows per verify pass, the anchor included: a number, or auto to plan each step for speed.
     #[arg(long, value_name = "N", default_value = "auto", value_parser = width)]
     width: Width,
-    /// The shape of a draft [default: chain]
-    #[arg(long, value_parser = ["chain", "tree"])]
-    shape: Option<String>,
+    /// The shape of a draft.
+    #[arg(long, default_value = "tree", value_parser = shapes())]
+    shape: Shape,
     /// Report each step's draft, and how much of it was accepted.
     #[arg(long)]
     trace: bool,
 }
 
 #[derive(Clone, Copy)]
-struct Width(Option<usize>);
+pub(crate) struct Width(pub(crate) Option<usize>);
 
-fn width(text: &str) -> Result<Width> {
+pub(crate) fn shapes() -> impl TypedValueParser<Value = Shape> {
+    PossibleValuesParser::new(["tree", "chain"])
+        .map(|name| if name == "tree" { Shape::Tree } else { Shape::Chain })
+}
+
+pub(crate) fn width(text: &str) -> Result<Width> {
     match text.parse() {
         Ok(width @ 1..=Request::MAX_WIDTH) => Ok(Width(Some(width))),
         _ if text == "auto" => Ok(Width(None)),
@@ -68,28 +81,33 @@ fn width(text: &str) -> Result<Width> {
 impl RequestArgs {
     /// Loads the model, says how it will speculate, and returns a request that lacks only its prompt.
     pub(crate) fn prepare(self, model: &ModelArgs) -> Result<(Loaded, Request)> {
-        self.over(&Sampling::default()).validate().map_err(|error| Usage(error.to_string()))?;
+        self.reply.validate()?;
         let loaded = model.load()?;
-        let mut request = Request::new(Vec::new());
-        request.sampling = self.over(loaded.engine.recommended_sampling());
-        (request.max_tokens, request.stops, request.ignore_eos) =
-            (self.max_tokens, self.stop, self.ignore_eos);
-        request.width = self.width.0.filter(|_| !loaded.declined_drafting);
-        request.shape =
-            self.shape.map(|shape| if shape == "tree" { Shape::Tree } else { Shape::Chain });
-        request.trace = self.trace;
+        let mut request = self.reply.request(loaded.engine.recommended_sampling());
+        request.width = self.width.0.filter(|_| !loaded.drafters.is_empty());
+        (request.shape, request.trace) = (Some(self.shape), self.trace);
 
-        let (shape, width) = loaded.engine.speculation(&request)?;
-        let shape = if shape == Shape::Tree { "tree" } else { "chain" };
-        note(match loaded.drafters.first() {
-            Some(drafter) => format!("speculation: {drafter}, {shape} of width {width}"),
-            None if loaded.declined_drafting => "speculation: off".to_owned(),
-            None => {
-                "speculation: off, as no drafter for this model is at hand; name one with --draft"
-                    .to_owned()
-            }
+        let shape = if self.shape == Shape::Tree { "tree" } else { "chain" };
+        note(match (loaded.drafters.join(" and "), loaded.engine.speculation(&request)?.width) {
+            (names, _) if names.is_empty() => "speculation: off".to_owned(),
+            (names, Some(width)) => format!("speculation: {names}, {shape} of width {width}"),
+            (names, None) => format!("speculation: {names}, {shape} of planned width"),
         });
         Ok((loaded, request))
+    }
+}
+
+impl ReplyArgs {
+    pub(crate) fn validate(&self) -> Result<(), Usage> {
+        self.over(&Sampling::default()).validate().map_err(|error| Usage(error.to_string()))
+    }
+
+    /// A request with no prompt.
+    pub(crate) fn request(&self, defaults: &Sampling) -> Request {
+        let mut request = Request::new(Vec::new());
+        (request.sampling, request.max_tokens) = (self.over(defaults), self.max_tokens);
+        (request.stops, request.ignore_eos) = (self.stop.clone(), self.ignore_eos);
+        request
     }
 
     fn over(&self, defaults: &Sampling) -> Sampling {

@@ -60,9 +60,24 @@ fn the_streamed_text_is_the_json_text_and_ends_with_the_figures() {
 }
 
 #[test]
-fn auto_says_when_it_has_no_drafter() {
-    let (_, stderr) = blockdraft("generate --model llama --prompt hi --max-tokens 1").succeeds();
-    assert!(stderr.contains("speculation: off"), "{stderr}");
+fn lookup_runs_by_default_and_beside_a_drafter_that_asks_for_it() {
+    let run = |flags: &str| {
+        blockdraft(&format!("generate --model llama --prompt hi --max-tokens 60 {flags}")).json()
+    };
+    let plain = run("--draft none");
+    for (flags, drafters) in [
+        ("", json!(["lookup"])),
+        ("--draft lookup --width 6", json!(["lookup"])),
+        ("--draft llama", json!(["llama"])),
+        ("--draft lookup --draft llama", json!(["llama", "lookup"])),
+        ("--draft llama+lookup --shape chain", json!(["llama", "lookup"])),
+    ] {
+        let reply = run(flags);
+        assert_eq!(
+            (&reply["speculation"]["drafters"], &reply["token_ids"]),
+            (&drafters, &plain["token_ids"])
+        );
+    }
 }
 
 #[test]
@@ -72,7 +87,7 @@ fn speculation_that_cannot_run_is_an_error() {
         ("--draft drafters/dflash2", "num_target_layers"),
         ("--draft missing.gguf", "missing.gguf"),
         ("--draft mtp", "no MTP head"),
-        ("--width 8", "needs a drafter"),
+        ("--draft llama --draft mtp", "only one drafter"),
     ] {
         blockdraft(&format!("generate --model llama --prompt hi {flags}")).fails(1, &[cause]);
     }
@@ -196,7 +211,7 @@ fn auto_prefers_a_drafter_at_hand_to_the_mtp_head() {
         command.with("--model", &model).env("HF_HUB_CACHE", cache.path()).json()["speculation"]["drafters"].clone()
     };
     copy("drafters/dflash2-glimmer/model.gguf", folder.path().join("for-another-model.gguf"));
-    assert_eq!(chosen(), serde_json::json!(["mtp"]));
+    assert_eq!(chosen(), serde_json::json!(["mtp", "lookup"]));
     for place in [
         cache.path().join("models--a--Tiny-DFlash2/snapshots/0/model.gguf"),
         folder.path().join("beside.gguf"),

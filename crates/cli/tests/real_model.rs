@@ -38,14 +38,16 @@ fn the_bundled_drafter_is_chosen_and_changes_no_token() {
     ];
     for (case, settings) in cases().iter().zip(settings.iter().cycle()) {
         let plain = generate(case, &format!("{settings} --draft none"));
-        for speculation in ["", "--width 8 --threads 1", "--shape tree --width 24 --threads 3"] {
+        for speculation in
+            ["", "--shape chain --width 8 --threads 1", "--shape tree --width 24 --threads 3"]
+        {
             let reply = generate(case, &format!("{settings} {speculation}"));
             assert_eq!(
                 reply["token_ids"], plain["token_ids"],
                 "{} {settings} {speculation}",
                 case["prompt"]
             );
-            assert_eq!(reply["speculation"]["drafters"], json!(["bundled"]));
+            assert_eq!(reply["speculation"]["drafters"], json!(["bundled", "lookup"]));
             assert!(reply["speculation"]["tau"].as_f64() > Some(1.0));
         }
     }

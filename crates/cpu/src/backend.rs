@@ -10,7 +10,7 @@ use blockdraft_backend::{
 use blockdraft_kv::Move;
 use blockdraft_parallel::{Isa, ThreadPool, vectorize};
 use blockdraft_quant::{Arena, Matmul, MatrixSource, Packed};
-use blockdraft_verify::{Lattice, Sampler, Step, Tree};
+use blockdraft_verify::{Lattice, Sampler, Shortlist, Step, Tree};
 
 use crate::attention::{Attention, Partials};
 use crate::cache::{Kv, Side};
@@ -180,6 +180,22 @@ impl Backend for Cpu {
             .map(|(matrix, out)| (*matrix, out.reshape(x.rows(), matrix.shape().0)));
         self.timed("project", |cpu| {
             cpu.matmul.multiply(&cpu.pool, x.values(), &mut Vec::from_iter(shaped))
+        })
+    }
+
+    fn project_head(
+        &mut self,
+        out: &mut Buffer,
+        x: &Buffer,
+        head: &Packed,
+        shortlist: Option<&Shortlist>,
+    ) -> Result<()> {
+        let Some(list) = shortlist else { return self.project(x, &mut [(head, out)]) };
+        out.reshape(x.rows(), head.shape().0);
+        self.timed("project_head", |cpu| {
+            cpu.for_each_row(out, |_, row| row[list.first()..].fill(f32::NEG_INFINITY));
+            let listed = (list.first(), list.others());
+            cpu.matmul.multiply_some(&cpu.pool, x.values(), head, listed, out.values_mut());
         })
     }
 

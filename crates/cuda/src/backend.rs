@@ -7,7 +7,7 @@ use blockdraft_backend::{
 use blockdraft_kv::Move;
 use blockdraft_parallel::ThreadPool;
 use blockdraft_quant::MatrixSource;
-use blockdraft_verify::{Lattice, Sampler, Step, Tree};
+use blockdraft_verify::{Lattice, Sampler, Shortlist, Step, Tree};
 use bytemuck::Zeroable;
 
 use crate::CudaError;
@@ -92,6 +92,7 @@ impl Backend for Cuda {
     type Batch = Batch;
 
     const PREFILL_ROWS: usize = 512;
+    const ROW_STEP: usize = GROUP_ROWS as usize;
 
     fn matrix(&mut self, source: &dyn MatrixSource) -> Result<Matrix> {
         self.load_matrix(source)
@@ -200,20 +201,38 @@ impl Backend for Cuda {
     fn project(&mut self, x: &Buffer, outputs: &mut [(&Matrix, &mut Buffer)]) -> Result<()> {
         let mut waiting = Vec::with_capacity(outputs.len());
         for (matrix, out) in outputs {
-            waiting
-                .push((*matrix, out.reshape(&self.queue.device, x.rows, matrix.outputs)?.values));
+            let out = out.reshape(&self.queue.device, x.rows, matrix.outputs)?;
+            waiting.push((*matrix, out.values, matrix.outputs));
         }
-        while let Some(&(first, _)) = waiting.first() {
-            let alike = waiting.extract_if(.., |(matrix, _)| matrix.shares_kernel_with(first));
+        while let Some(&(first, ..)) = waiting.first() {
+            let alike = waiting.extract_if(.., |(matrix, ..)| matrix.shares_kernel_with(first));
             let joined: Vec<_> = alike.take(MOST_PARTS as usize).collect();
             self.multiply(x, &joined, MATMUL_SET, Rows::zeroed())?;
         }
         Ok(())
     }
 
+    fn project_head(
+        &mut self,
+        out: &mut Buffer,
+        x: &Buffer,
+        head: &Matrix,
+        shortlist: Option<&Shortlist>,
+    ) -> Result<()> {
+        match shortlist {
+            Some(shortlist) => self.score_shortlist(out, x, head, shortlist),
+            None => self.project(x, &mut [(head, out)]),
+        }
+    }
+
     fn project_add(&mut self, sum: &mut Buffer, x: &Buffer, matrix: &Matrix) -> Result<()> {
         assert_eq!(sum.shape(), (x.rows, matrix.outputs), "the sum's shape");
-        self.multiply(x, &[(matrix, sum.modify().values)], MATMUL_ADD, Rows::zeroed())
+        self.multiply(
+            x,
+            &[(matrix, sum.modify().values, matrix.outputs)],
+            MATMUL_ADD,
+            Rows::zeroed(),
+        )
     }
 
     fn project_gated(
@@ -226,7 +245,8 @@ impl Backend for Cuda {
         assert_eq!(gate.outputs, up.outputs, "the gate's outputs");
         let out = out.reshape_rounded(&self.queue.device, x.rows, gate.outputs)?;
         if gate.shares_kernel_with(up) {
-            return self.multiply(x, &[(gate, 0), (up, 0)], MATMUL_GATE, out);
+            let both = [gate, up].map(|matrix| (matrix, 0, matrix.outputs));
+            return self.multiply(x, &both, MATMUL_GATE, out);
         }
         let [mut gates, mut ups] = std::mem::take(&mut self.scratch.pair);
         self.project(x, &mut [(gate, &mut gates), (up, &mut ups)])?;

@@ -154,39 +154,39 @@ impl Cuda {
         self.queue.launch(kernel, Grid::new([rows, table.steps()], 32), args)
     }
 
-    /// Multiplies `x` by a few matrices of one format, each with the address of its output. In the
-    /// mode `MATMUL_GATE` they are the gate and the up matrix, and `gated` takes the result.
+    /// Multiplies `x` by a few matrices of one format, each with the address of its output and the
+    /// number of its outputs to compute. In the mode `MATMUL_GATE` they are the gate and the up matrix,
+    /// and `gated` takes the result.
     pub(crate) fn multiply(
         &mut self,
         x: &Buffer,
-        matrices: &[(&Matrix, u64)],
+        matrices: &[(&Matrix, u64, usize)],
         mode: u32,
         gated: Rows,
     ) -> Result<()> {
         let (first, is_gated) = (matrices[0].0, mode == MATMUL_GATE);
         assert!(
-            matrices.iter().all(|(matrix, _)| matrix.inputs == x.columns),
+            matrices.iter().all(|(matrix, ..)| matrix.inputs == x.columns),
             "inputs of {}",
             x.columns
         );
         let (packing, steps) = (first.packing, first.steps());
-        let all_tiles = matrices.iter().map(|(matrix, _)| matrix.outputs.div_ceil(TILE)).sum();
+        let all_tiles = matrices.iter().map(|(.., outputs)| outputs.div_ceil(TILE)).sum();
         let plan = Plan::new(&self.queue.device.card, packing, all_tiles, steps, x.rows, is_gated);
 
         let mut parts =
             [MatmulPart { first_block: i32::MAX, ..MatmulPart::zeroed() }; MOST_PARTS as usize];
         let mut blocks = 0;
-        for (part, &(matrix, out)) in parts.iter_mut().zip(matrices) {
-            let (weights, outputs) = (matrix.records.address(), matrix.outputs as i32);
+        for (part, &(matrix, out, outputs)) in parts.iter_mut().zip(matrices) {
             *part = MatmulPart {
-                weights,
+                weights: matrix.records.address(),
                 out,
-                outputs,
+                outputs: outputs as i32,
                 first_block: blocks as i32,
                 scale: matrix.scale,
                 inverse_scale: matrix.scale.recip(),
             };
-            blocks += if is_gated { 0 } else { matrix.outputs.div_ceil(plan.tiles * TILE) };
+            blocks += if is_gated { 0 } else { outputs.div_ceil(plan.tiles * TILE) };
         }
         if is_gated {
             // The blocks past the matrix write the rounded copy's zeros.

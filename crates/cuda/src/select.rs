@@ -3,16 +3,56 @@
 use std::collections::BTreeMap;
 
 use blockdraft_backend::{Result, Selector};
-use blockdraft_verify::{Lattice, Sampler, SamplingError, Step, Tree, walk_chosen};
+use blockdraft_verify::{Lattice, Sampler, SamplingError, Shortlist, Step, Tree, walk_chosen};
 use bytemuck::{Zeroable, cast_slice};
 
 use crate::Cuda;
 use crate::args::*;
 use crate::buffer::Buffer;
 use crate::kernels::Kernel;
+use crate::matmul::Matrix;
 use crate::queue::Grid;
 
+/// A shortlist is padded to a multiple of this, so that it can grow for long under the same graph.
+const LISTED_STEP: usize = 256;
+
 impl Cuda {
+    /// Multiplies by the start of `head`, and by its listed rows once they are decoded.
+    pub(crate) fn score_shortlist(
+        &mut self,
+        out: &mut Buffer,
+        x: &Buffer,
+        head: &Matrix,
+        shortlist: &Shortlist,
+    ) -> Result<()> {
+        let (first, mut ids) = (shortlist.first(), shortlist.others().to_vec());
+        let last = ids.last().map_or(first - 1, |&id| id as usize);
+        assert!(last < head.outputs, "token {last} of {}", head.outputs);
+        ids.resize(ids.len().max(1).next_multiple_of(LISTED_STEP), 0);
+        let [mut run, mut weights] = std::mem::take(&mut self.scratch.pair);
+        let run_at = run.reshape(&self.queue.device, x.rows, first)?.values;
+        self.multiply(x, &[(head, run_at, first)], MATMUL_SET, Rows::zeroed())?;
+        let [tokens] = self.queue.upload(&mut self.scratch.tables, [cast_slice(&ids)])?;
+        self.decode_rows(&mut weights, head, (tokens, 1, ids.len()), 1.0)?;
+        let args = ShortlistArgs {
+            out: out.reshape(&self.queue.device, x.rows, head.outputs)?.values,
+            run: run_at,
+            tokens,
+            weights: weights.address(),
+            x: x.address(),
+            vocab: head.outputs as i32,
+            first: first as i32,
+            inputs: head.inputs as i32,
+            rows: x.rows as i32,
+        };
+        self.scratch.pair = [run, weights];
+        let threads = ROW_THREADS as usize;
+        let grid = Grid::new([x.rows, head.outputs.div_ceil(4 * threads)], threads);
+        self.queue.launch(Kernel::new("lattice", "spread_logits"), grid, args)?;
+        let grid = Grid::new([ids.len(), 1], threads);
+        self.queue.launch(Kernel::new("lattice", "score_listed"), grid, args)
+    }
+
     /// Finds the best of each chunk of logits. Returns them, and the grid that searches each row.
     fn summarize(&mut self, values: u64, (rows, vocab): (usize, usize)) -> Result<(Logits, Grid)> {
         let chunk_len = vocab.div_ceil(MOST_CHUNKS as usize).next_multiple_of(128);

@@ -3,7 +3,7 @@
 use blockdraft_backend::Backend;
 use blockdraft_formats::Checkpoint;
 use blockdraft_models::{LoadOptions, ModelConfig, Target};
-use blockdraft_verify::{Lattice, Sampler};
+use blockdraft_verify::{Lattice, Sampler, Shortlist};
 
 use crate::error::Result;
 use crate::model::ModelDrafter;
@@ -40,17 +40,24 @@ pub struct Anchor<'a> {
     pub token: u32,
     /// The target's sampler, for a drafter that must choose each token before it can draft the next.
     pub sampler: Option<&'a Sampler>,
+    /// The tokens that are worth scoring, if not all are.
+    pub shortlist: Option<&'a Shortlist>,
 }
 
 impl<'a> Anchor<'a> {
     /// An anchor whose drafts are chosen greedily.
     pub fn new(sequence: usize, token: u32) -> Self {
-        Anchor { sequence, token, sampler: None }
+        Anchor { sequence, token, sampler: None, shortlist: None }
     }
 
     /// The same, with drafts chosen by the noise that `sampler` will use.
     pub fn with_sampler(self, sampler: &'a Sampler) -> Self {
         Anchor { sampler: Some(sampler), ..self }
+    }
+
+    /// The same, with drafts that may leave out other tokens.
+    pub fn with_shortlist(self, shortlist: Option<&'a Shortlist>) -> Self {
+        Anchor { shortlist, ..self }
     }
 }
 
@@ -61,6 +68,10 @@ pub trait Drafter<B: Backend>: Send {
     fn taps(&self) -> &[usize];
     /// The most positions that it can draft.
     fn depth(&self) -> usize;
+    /// Whether one pass drafts them all, so that a deeper draft costs little more.
+    fn is_one_pass(&self) -> bool {
+        false
+    }
     /// Takes in what the target's last pass committed.
     fn extend(
         &mut self,

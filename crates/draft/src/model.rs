@@ -11,7 +11,14 @@ use crate::{Accepted, Anchor, DraftError, Drafter, stepwise};
 /// Each position costs a pass, and a small model is seldom right for longer.
 const DEPTH: usize = 15;
 
-pub(crate) struct ModelDrafter<B: Backend>(Model<B>);
+/// Tokens wait for the next draft until there are this many, so that skipped drafts cost little.
+const MOST_WAITING: usize = 64;
+
+pub(crate) struct ModelDrafter<B: Backend> {
+    model: Model<B>,
+    /// For each sequence, how many tokens the model holds, and those that it has yet to read.
+    sequences: Vec<(usize, Vec<u32>)>,
+}
 
 impl<B: Backend> ModelDrafter<B> {
     pub(crate) fn load(
@@ -30,7 +37,20 @@ impl<B: Backend> ModelDrafter<B> {
                 format!("has vocabulary size {}", target.vocab),
             ));
         }
-        Ok(ModelDrafter(Model::load(b, checkpoint, options)?))
+        Ok(ModelDrafter { model: Model::load(b, checkpoint, options)?, sequences: Vec::new() })
+    }
+
+    /// Reads a sequence's waiting tokens, if there are at least `least`.
+    fn catch_up(&mut self, b: &mut B, sequence: usize, least: usize) -> Result<()> {
+        let own = self.sequences.get_mut(sequence);
+        let Some((held, waiting)) = own.filter(|(_, waiting)| waiting.len() >= least) else {
+            return Ok(());
+        };
+        let chain = Tree::chain(waiting);
+        self.model.forward(b, &[Input::new(sequence, &chain, Logits::None).kept()], &[])?;
+        self.model.commit(b, sequence, &Vec::from_iter(0..chain.width()))?;
+        *held += waiting.drain(..).len();
+        Ok(())
     }
 }
 
@@ -44,20 +64,20 @@ impl<B: Backend> Drafter<B> for ModelDrafter<B> {
     }
 
     fn extend(&mut self, b: &mut B, _: &Target<'_, B>, accepted: &[Accepted<'_>]) -> Result<()> {
-        let chains = Vec::from_iter(
-            accepted.iter().map(|accepted| (accepted.sequence, Tree::chain(accepted.tokens))),
-        );
-        let inputs = chains
-            .iter()
-            .map(|(sequence, chain)| Input::new(*sequence, chain, Logits::None).kept());
-        self.0.forward(b, &Vec::from_iter(inputs), &[])?;
-        Ok(chains.iter().try_for_each(|(sequence, chain)| {
-            self.0.commit(b, *sequence, &Vec::from_iter(0..chain.width()))
-        })?)
+        for &Accepted { sequence, tokens, .. } in accepted {
+            self.sequences.resize_with(self.sequences.len().max(sequence + 1), Default::default);
+            self.sequences[sequence].1.extend(tokens);
+            self.catch_up(b, sequence, MOST_WAITING)?;
+        }
+        Ok(())
     }
 
     fn truncate(&mut self, sequence: usize, len: usize) -> usize {
-        self.0.truncate(sequence, len)
+        let Some((held, waiting)) = self.sequences.get_mut(sequence) else { return 0 };
+        let kept = self.model.truncate(sequence, len);
+        waiting.truncate(if kept == *held { len.saturating_sub(kept) } else { 0 });
+        *held = kept;
+        kept + waiting.len()
     }
 
     /// Runs the whole chain again for each position, which costs little more than its last token
@@ -70,12 +90,12 @@ impl<B: Backend> Drafter<B> for ModelDrafter<B> {
         depth: usize,
     ) -> Result<Vec<Lattice>> {
         let draft_one = |anchor: &Anchor<'_>| {
+            self.catch_up(b, anchor.sequence, 1)?;
             stepwise::lattice(anchor, depth.min(DEPTH), |chain| {
-                let logits = self.0.forward(
-                    b,
-                    &[Input::new(anchor.sequence, &Tree::chain(chain), Logits::Last)],
-                    &[],
-                )?;
+                let chain = Tree::chain(chain);
+                let input = Input::new(anchor.sequence, &chain, Logits::Last);
+                let logits =
+                    self.model.forward(b, &[input.with_shortlist(anchor.shortlist)], &[])?;
                 Ok(b.candidates(logits, stepwise::CANDIDATES)?.remove(0))
             })
         };

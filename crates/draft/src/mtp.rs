@@ -133,7 +133,7 @@ impl<B: Backend> Mtp<B> {
         &mut self,
         b: &mut B,
         target: &Target<'_, B>,
-        sequence: usize,
+        &Anchor { sequence, shortlist, .. }: &Anchor<'_>,
         token: u32,
     ) -> Result<Vec<(u32, f32)>> {
         self.begin(b, sequence, &[token], &[])?;
@@ -142,7 +142,7 @@ impl<B: Backend> Mtp<B> {
         self.layer.forward(b, residual, normed, (&mut self.pass, None), &mut self.scratch)?;
         self.pass.cache.commit(b, sequence, &[0])?;
         b.rms_norm(states, residual, &self.norms[2])?;
-        b.project(states, &mut [(target.head, logits)])?;
+        b.project_head(logits, states, target.head, shortlist)?;
         Ok(b.candidates(logits, stepwise::CANDIDATES)?.remove(0))
     }
 }
@@ -204,7 +204,7 @@ impl<B: Backend> Drafter<B> for Mtp<B> {
             b.copy_columns(&mut self.buffers.states, newest, 0, 1)?;
             let context = self.pass.cache.len(anchor.sequence);
             let lattice = stepwise::lattice(anchor, depth.min(DEPTH), |chain| {
-                self.step(b, target, anchor.sequence, chain[chain.len() - 1])
+                self.step(b, target, anchor, chain[chain.len() - 1])
             });
             // Even accepted drafts come again, with the target's own states.
             self.pass.cache.truncate(anchor.sequence, context);

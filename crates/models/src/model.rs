@@ -2,7 +2,7 @@
 
 use blockdraft_backend::{Backend, Norm, Rotation};
 use blockdraft_formats::Checkpoint;
-use blockdraft_verify::Tree;
+use blockdraft_verify::{Shortlist, Tree};
 
 use crate::architectures::{Architecture, glimmer, llama, qwen35};
 use crate::error::Result;
@@ -30,12 +30,13 @@ pub struct Input<'a> {
     pub(crate) logits: Logits,
     pub(crate) is_kept: bool,
     embeddings: &'a [(usize, &'a [f32])],
+    shortlist: Option<&'a Shortlist>,
 }
 
 impl<'a> Input<'a> {
     /// Runs `tree` after what is committed of a sequence. The caller numbers sequences from 0.
     pub fn new(sequence: usize, tree: &'a Tree, logits: Logits) -> Self {
-        Input { sequence, tree, logits, is_kept: false, embeddings: &[] }
+        Input { sequence, tree, logits, is_kept: false, embeddings: &[], shortlist: None }
     }
 
     /// The number of rows.
@@ -47,6 +48,11 @@ impl<'a> Input<'a> {
     /// layers then need no notes of it.
     pub fn kept(self) -> Self {
         Input { is_kept: true, ..self }
+    }
+
+    /// Lets a pass of this input alone leave out the logits of other tokens, as a drafter may.
+    pub fn with_shortlist(self, shortlist: Option<&'a Shortlist>) -> Self {
+        Input { shortlist, ..self }
     }
 
     /// Gives runs of nodes these rows, such as an image's, in place of their tokens' embeddings. Each
@@ -236,7 +242,8 @@ impl<B: Backend> Model<B> {
             }
         }
         b.pick_rows(picked, normed, &full.batch)?;
-        b.project(picked, &mut [(self.head.as_ref().unwrap_or(&self.embedding), logits)])?;
+        let shortlist = if let [only] = inputs { only.shortlist } else { None };
+        b.project_head(logits, picked, self.head.as_ref().unwrap_or(&self.embedding), shortlist)?;
         if let Some((scale, cap)) = self.config.logit_scaling() {
             b.scale_logits(logits, scale, cap)?;
         }

@@ -24,6 +24,7 @@ const LEAST_CONTEXT: usize = 1024;
 pub struct EngineBuilder<'a> {
     target: &'a Checkpoint,
     drafter: Option<Source<'a>>,
+    lookup: bool,
     tower: Option<&'a Checkpoint>,
     options: LoadOptions,
     context: Option<usize>,
@@ -37,6 +38,7 @@ impl<'a> EngineBuilder<'a> {
         EngineBuilder {
             target,
             drafter: None,
+            lookup: false,
             tower: None,
             options: LoadOptions::default(),
             context: None,
@@ -56,7 +58,12 @@ impl<'a> EngineBuilder<'a> {
         EngineBuilder { drafter: Some(Source::Mtp), ..self }
     }
 
-    /// Does not speculate.
+    /// Also guesses from the prompt and the reply so far, which needs no weights and suits any model.
+    pub fn lookup(self) -> Self {
+        EngineBuilder { lookup: true, ..self }
+    }
+
+    /// Drops the drafter or the MTP head, but not the lookup.
     pub fn without_drafter(self) -> Self {
         EngineBuilder { drafter: None, ..self }
     }
@@ -131,7 +138,8 @@ impl<'a> EngineBuilder<'a> {
             }
             _ => (text_only.load(Cuda::dry()?)?, self.vision_bytes(Cuda::dry()?)?),
         };
-        MemoryPlan::rehearse(&mut *decoder, vision, self.device, self.wanted_context()?, budget)
+        let context = self.wanted_context()?;
+        MemoryPlan::rehearse((&mut *decoder, self.lookup), vision, self.device, context, budget)
     }
 
     /// The most that the tower holds while it reads the largest image.
@@ -164,6 +172,8 @@ impl<'a> EngineBuilder<'a> {
             },
         };
         Ok(Engine {
+            planner: decoder.planner(),
+            lookup: self.lookup,
             decoder,
             tokenizer,
             template,
@@ -178,7 +188,7 @@ impl<'a> EngineBuilder<'a> {
 
     fn load<B: Backend>(&self, backend: B) -> Result<Box<dyn Decode>> {
         let decoder = Decoder::load(backend, self.target, self.drafter, self.options)?;
-        Ok(Box::new(decoder.with_vision(self.tower, self.options)?))
+        Ok(Box::new(decoder.with_vision(self.tower)?))
     }
 
     /// The decoder, the device in words, and the context.

@@ -1,4 +1,4 @@
-//! The decoding loop.
+//! A loaded model, and starting requests on it.
 
 use std::ops::ControlFlow;
 use std::time::Instant;
@@ -6,21 +6,25 @@ use std::time::Instant;
 use blockdraft_formats::Checkpoint;
 use blockdraft_models::ModelConfig;
 use blockdraft_text::{ChatTemplate, Tokenizer};
-use blockdraft_verify::{Sampler, Sampling, Tree};
+use blockdraft_verify::{Planner, Sampler, Sampling, Speculation};
 
-use crate::decoder::Decode;
+use crate::decoder::{ALONE, Decode, Source};
 use crate::error::Result;
 use crate::image_prompt::ImageMarkup;
-use crate::reply::Writer;
-use crate::{Device, EngineBuilder, Error, Reply, Request, Shape, StepRecord};
+use crate::reply::{OnText, Writer};
+use crate::step::Running;
+use crate::{Device, EngineBuilder, Error, Reply, Request, Shape};
 
-/// The fastest chain in the measurements of docs/benchmarks.md.
-const DEFAULT_WIDTH: usize = 3;
+/// A drafter that [`Engine::load_drafter`] has loaded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DrafterId(usize);
 
-/// A loaded model, with its drafter if it has one. It serves one request at a time, and keeps that
-/// request's cache so that the next runs only what differs.
+/// A loaded model, with its drafters if it has any. It keeps the last request's cache, so that the
+/// next runs only what differs, and what it has learned of its drafters and of this machine.
 pub struct Engine {
     pub(crate) decoder: Box<dyn Decode>,
+    pub(crate) planner: Planner,
+    pub(crate) lookup: bool,
     pub(crate) tokenizer: Tokenizer,
     pub(crate) template: Option<ChatTemplate>,
     pub(crate) image_markup: Option<ImageMarkup>,
@@ -87,17 +91,45 @@ impl Engine {
         self.decoder.cache_bytes()
     }
 
-    /// The shape and the most rows of a request's verify passes. A chain cannot be longer than the
-    /// drafter's block.
-    pub fn speculation(&self, request: &Request) -> Result<(Shape, usize)> {
-        let (shape, depth) = (request.shape.unwrap_or(Shape::Chain), self.decoder.draft_depth());
-        let width =
-            check_width(request.width.unwrap_or(if depth.is_some() { DEFAULT_WIDTH } else { 1 }))?;
-        match depth {
-            None if width > 1 => Err(Error::NoDrafter { width }),
-            Some(depth) if shape == Shape::Chain => Ok((shape, width.min(depth + 1))),
-            _ => Ok((shape, width)),
-        }
+    /// Loads a further drafter for [`use_drafters`](Self::use_drafters): `drafter`, or else the MTP head
+    /// of `target`, which is this engine's own checkpoint. The engine's context leaves no room for it.
+    pub fn load_drafter(
+        &mut self,
+        target: &Checkpoint,
+        drafter: Option<&Checkpoint>,
+    ) -> Result<DrafterId> {
+        self.decoder
+            .add_drafter(drafter.map_or(Source::Mtp, Source::Checkpoint), target)
+            .map(DrafterId)
+    }
+
+    /// Speculates with these from now on. It forgets its cache and all that it has learned, so that
+    /// drafters can be compared fairly.
+    pub fn use_drafters(&mut self, neural: Option<DrafterId>, lookup: bool) {
+        self.decoder.use_drafter(neural.map(|id| id.0));
+        (self.planner, self.lookup) = (self.decoder.planner(), lookup);
+    }
+
+    pub(crate) fn speculates(&self) -> bool {
+        self.lookup || self.decoder.draft_depth().is_some()
+    }
+
+    /// How a request would speculate. Without lookup, a chain cannot be longer than the drafter's block.
+    pub fn speculation(&self, request: &Request) -> Result<Speculation> {
+        let mut speculation = Speculation::default();
+        speculation.shape = request.shape.unwrap_or_default();
+        speculation.width =
+            match (request.width.map(check_width).transpose()?, self.decoder.draft_depth()) {
+                (width, _) if self.lookup => width,
+                (Some(width @ 2..), None) => return Err(Error::NoDrafter { width }),
+                (_, None) => Some(1),
+                (Some(width), Some(depth)) if speculation.shape == Shape::Chain => {
+                    Some(width.min(depth + 1))
+                }
+                (width, _) => width,
+            };
+        speculation.lookup = self.lookup && speculation.width != Some(1);
+        Ok(speculation)
     }
 
     /// Generates a whole reply.
@@ -110,74 +142,74 @@ impl Engine {
     pub fn stream(
         &mut self,
         request: &Request,
-        mut on_text: impl FnMut(&str) -> ControlFlow<()>,
+        on_text: impl FnMut(&str) -> ControlFlow<()>,
     ) -> Result<Reply> {
-        let (prompt, images) = self.place_images(request)?;
-        let (prompt, (shape, width)) = (&prompt[..], self.speculation(request)?);
+        let mut reply = Reply::default();
+        let running = self.start(ALONE, request, Box::new(on_text))?;
+        self.decode(Vec::from_iter(running), std::slice::from_mut(&mut reply))?;
+        Ok(reply)
+    }
+
+    /// Generates replies together: after the prompts are read in turn, one draft and one pass serve
+    /// them all. Each has the tokens that it would have alone, and a cache of its own, for which the
+    /// engine's context leaves no room.
+    pub fn generate_batch(&mut self, requests: &[Request]) -> Result<Vec<Reply>> {
+        let mut replies = vec![Reply::default(); requests.len()];
+        let start = |(sequence, request)| {
+            self.start(sequence, request, Box::new(|_| ControlFlow::Continue(())))
+        };
+        let running = requests.iter().enumerate().map(start).collect::<Result<Vec<_>>>();
+        let decoded = running
+            .and_then(|running| self.decode(running.into_iter().flatten().collect(), &mut replies));
+        (1..requests.len()).for_each(|sequence| self.decoder.truncate(sequence, 0));
+        decoded.map(|()| replies)
+    }
+
+    /// Reads the prompt and samples the first token. Returns None if the reply has room for none.
+    fn start<'a>(
+        &mut self,
+        sequence: usize,
+        request: &Request,
+        on_text: OnText<'a>,
+    ) -> Result<Option<Running<'a>>> {
+        let ((mut prompt, images), speculation) =
+            (self.place_images(request)?, self.speculation(request)?);
         let (_, context) = prompt.split_last().ok_or(Error::EmptyPrompt)?;
-        self.config().check_tokens(prompt)?;
+        self.config().check_tokens(&prompt)?;
         let limit = self.room_after(prompt.len())?.min(request.max_tokens.unwrap_or(usize::MAX));
         let end_tokens = if request.ignore_eos { &[] } else { self.tokenizer.end_tokens() };
-        let mut writer =
-            Writer::new(self.tokenizer.stream(&request.stops)?, end_tokens, limit, &mut on_text);
-        let mut sampler = Sampler::new(request.sampling.clone(), prompt)?;
-        if writer.finished() {
-            return Ok(writer.into_reply());
+        let mut writer = Writer::new(
+            self.tokenizer.stream(&request.stops)?,
+            end_tokens.to_vec(),
+            limit,
+            on_text,
+        );
+        let mut sampler = Sampler::new(request.sampling.clone(), &prompt)?;
+        if limit == 0 {
+            return Ok(None);
         }
 
         let (decoder, started) = (&mut *self.decoder, Instant::now());
         let launched = decoder.kernel_launches();
-        let fresh = &prompt[decoder.rewind_and_show(context, &images)?..];
+        let fresh = &prompt[decoder.rewind_and_show(sequence, context, &images)?..];
         let (mut first, mut done) = (None, 0);
         for chunk in fresh.chunks(decoder.prefill_rows()) {
             (self.on_prefill)(done, fresh.len());
             done += chunk.len();
-            first = decoder.prefill(chunk, (done == fresh.len()).then_some(&mut sampler))?;
+            first =
+                decoder.prefill(sequence, chunk, (done == fresh.len()).then_some(&mut sampler))?;
         }
         (self.on_prefill)(done, done);
         (writer.reply.prefilled, writer.reply.prefill_time) = (fresh.len(), started.elapsed());
+        writer.reply.kernel_launches = decoder.kernel_launches() - launched;
         writer.extend(first);
 
-        let started = Instant::now();
-        while !writer.finished() {
-            let (anchor, drafting) =
-                (writer.reply.tokens[writer.reply.tokens.len() - 1], Instant::now());
-            let tree = match shape {
-                _ if width == 1 => Tree::new(anchor),
-                Shape::Chain => {
-                    decoder.draft(anchor, width - 1, &sampler)?.chain(anchor, width, &sampler)
-                }
-                Shape::Tree => {
-                    decoder.draft(anchor, width - 1, &sampler)?.tree(anchor, width, &sampler)
-                }
-            };
-            let verifying = Instant::now();
-            // A lone anchor is sure to be committed, which saves recurrent layers a second walk.
-            let (path, tokens): (Vec<_>, Vec<_>) = match tree.width() {
-                1 => (vec![0], vec![decoder.sample_last(&tree, &mut sampler)?]),
-                _ => decoder
-                    .verify(&tree, &mut sampler)?
-                    .iter()
-                    .map(|step| (step.node, step.token))
-                    .unzip(),
-            };
-            writer.reply.verify_time += verifying.elapsed();
-
-            let taken = writer.extend(tokens);
-            let committing = Instant::now();
-            decoder.commit(&tree, &path[..taken])?;
-            let reply = &mut writer.reply;
-            if decoder.draft_depth().is_some() {
-                // Nearly all of a commit is the drafter taking in the new rows.
-                reply.draft_time += verifying - drafting + committing.elapsed();
-            }
-            reply.steps += 1;
-            reply.rows += tree.width();
-            reply.trace.extend(request.trace.then(|| StepRecord { tree, accepted: taken - 1 }));
-        }
-        writer.reply.decode_time = started.elapsed();
-        writer.reply.kernel_launches = decoder.kernel_launches() - launched;
-        Ok(writer.into_reply())
+        let indexing = Instant::now();
+        prompt.extend(first);
+        let guesser =
+            self.planner.guesser(&prompt, &request.sampling, speculation).with_room(limit - 1);
+        writer.reply.decode_time = indexing.elapsed();
+        Ok(Some(Running { sequence, writer, sampler, guesser, is_traced: request.trace }))
     }
 
     pub(crate) fn room_after(&self, tokens: usize) -> Result<usize> {

@@ -3,14 +3,13 @@
 use std::ops::ControlFlow;
 
 use blockdraft_backend::Usage;
-use blockdraft_verify::{Sampler, Sampling, Tree};
+use blockdraft_draft::Anchor;
+use blockdraft_verify::{Planner, Sampler, Sampling, Shortlist, Tree};
 
-use crate::decoder::Decode;
+use crate::decoder::{ALONE, Decode};
 use crate::error::Result;
 use crate::{Device, Engine};
 
-/// The widest verify pass that a plan leaves room for.
-const PLANNED_WIDTH: usize = 16;
 /// The longest end of a prompt whose attention a card splits, as it does a tree's.
 const SHORT_CHUNK: usize = 64;
 /// A rehearsal goes this far, and the cache's growth is extrapolated from there.
@@ -40,7 +39,7 @@ pub struct MemoryPlan {
 impl MemoryPlan {
     /// Rehearses as far as `context` and then on for a while, if `budget` allows.
     pub(crate) fn rehearse(
-        decoder: &mut (dyn Decode + 'static),
+        (decoder, lookup): (&mut (dyn Decode + 'static), bool),
         vision: usize,
         device: Device,
         context: usize,
@@ -51,7 +50,7 @@ impl MemoryPlan {
             _ => ("driver", CUDA_CONTEXT_BYTES + CUDA_GRAPH_BYTES),
         };
         let mut usage = Vec::new();
-        rehearse(decoder, context, |len, held| {
+        rehearse(decoder, lookup, context, |len, held| {
             usage.push((len, held));
             // Far enough on, the cache grows evenly, and scratch hardly at all.
             let is_done = len >= context
@@ -107,22 +106,31 @@ impl MemoryPlan {
 /// the most memory at each length. It reports each length with what is held there.
 fn rehearse(
     decoder: &mut (dyn Decode + 'static),
+    lookup: bool,
     context: usize,
     mut report: impl FnMut(usize, Usage) -> ControlFlow<()>,
 ) -> Result<()> {
     let mut sampler = Sampler::new(Sampling::default(), &[])?;
-    decoder.truncate(0);
+    let vocab = decoder.config().vocab;
+    let longest = Shortlist::new(vocab / 2, (0..vocab as u32).rev().take(Shortlist::RECENT));
+    decoder.truncate(ALONE, 0);
     loop {
-        let (done, chunk) = (decoder.committed().len(), decoder.prefill_rows());
+        let (done, chunk) = (decoder.committed(ALONE).len(), decoder.prefill_rows());
         let rows = if done < context {
             (chunk + SHORT_CHUNK).min(context - done)
         } else {
             chunk + SHORT_CHUNK
         };
-        decoder.prefill(&vec![0; rows], Some(&mut sampler))?;
-        if decoder.draft_depth().is_some() {
-            decoder.draft(0, PLANNED_WIDTH - 1, &sampler)?;
-            decoder.verify(&Tree::chain(&[0; PLANNED_WIDTH]), &mut sampler)?;
+        decoder.prefill(ALONE, &vec![0; rows], Some(&mut sampler))?;
+        for shortlist in [None, Some(&longest)] {
+            decoder.draft(
+                &[Anchor::new(ALONE, 0).with_shortlist(shortlist)],
+                Planner::MOST_ROWS - 1,
+            )?;
+        }
+        if lookup || decoder.draft_depth().is_some() {
+            decoder
+                .verify(&[ALONE], &mut [(&Tree::chain(&[0; Planner::MOST_ROWS]), &mut sampler)])?;
         }
         if report(done + rows, decoder.usage().unwrap_or_default()).is_break() {
             return Ok(());
@@ -135,10 +143,10 @@ impl Engine {
     /// holds on its card. It is None on the CPU. For checking plans.
     #[doc(hidden)]
     pub fn rehearse(&mut self, context: usize) -> Result<Option<usize>> {
-        rehearse(&mut *self.decoder, context, |len, _| {
+        rehearse(&mut *self.decoder, self.lookup, context, |len, _| {
             if len < context { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;
-        self.decoder.truncate(0);
+        self.decoder.truncate(ALONE, 0);
         Ok(self.decoder.usage().map(|usage| usage.total() - usage.rounding))
     }
 }

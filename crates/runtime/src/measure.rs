@@ -3,9 +3,10 @@
 use std::time::{Duration, Instant};
 
 use blockdraft_backend::Profile;
+use blockdraft_draft::Anchor;
 use blockdraft_verify::{Sampler, Sampling, SamplingError, Tree};
 
-use crate::decoder::Decode;
+use crate::decoder::{ALONE, Decode};
 use crate::engine::check_width;
 use crate::error::Result;
 use crate::{Engine, Error};
@@ -35,7 +36,7 @@ pub enum Pass {
     Verify(usize),
     /// Taking in a prompt, with logits for its last row.
     Prefill(usize),
-    /// Drafting for a verify pass of this width.
+    /// Drafting for a verify pass of this width, with the whole output head.
     Draft(usize),
 }
 
@@ -73,8 +74,8 @@ impl Engine {
         let (mut loss, mut divergence, mut agreed, mut scored) = (0.0, 0.0, 0.0, 0);
         for piece in tokens.chunks(self.context.max(1)).filter(|piece| piece.len() > unscored) {
             for decoder in &mut decoders {
-                decoder.truncate(0);
-                decoder.prefill(&piece[..unscored - 1], None)?;
+                decoder.truncate(ALONE, 0);
+                decoder.prefill(ALONE, &piece[..unscored - 1], None)?;
             }
             let inputs = piece[unscored - 1..piece.len() - 1].chunks(SCORED_ROWS).map(Tree::chain);
             for (chain, next) in inputs.zip(piece[unscored..].chunks(SCORED_ROWS)) {
@@ -97,13 +98,11 @@ impl Engine {
                 }
                 if (loss + divergence).is_nan() {
                     return Err(SamplingError::NotFinite {
-                        position: decoders[0].committed().len() as u32,
+                        position: decoders[0].committed(ALONE).len() as u32,
                     }
                     .into());
                 }
-                decoders.iter_mut().try_for_each(|decoder| {
-                    decoder.commit(&chain, &Vec::from_iter(0..chain.width()))
-                })?;
+                decoders.iter_mut().try_for_each(|decoder| decoder.commit_chain(ALONE, &chain))?;
                 scored += next.len();
             }
         }
@@ -145,8 +144,8 @@ impl Engine {
             (0..depth + rows).map(|i| ((i * 7919 + 13) % self.config().vocab) as u32).collect();
         let (context, rows) = tokens.split_at(depth);
         let decoder = &mut *self.decoder;
-        let cached = decoder.rewind_to(context);
-        decoder.prefill(&context[cached..], None)?;
+        let cached = decoder.rewind_to(ALONE, context);
+        decoder.prefill(ALONE, &context[cached..], None)?;
         let mut sampler = Sampler::new(Sampling::default(), &[])?;
 
         if profile {
@@ -154,9 +153,11 @@ impl Engine {
         }
         let started = Instant::now();
         match pass {
-            Pass::Verify(_) => drop(decoder.verify(&Tree::chain(rows), &mut sampler)?),
-            Pass::Prefill(_) => drop(decoder.prefill(rows, Some(&mut sampler))?),
-            Pass::Draft(width) => drop(decoder.draft(rows[0], width - 1, &sampler)?),
+            Pass::Verify(_) => {
+                drop(decoder.verify(&[ALONE], &mut [(&Tree::chain(rows), &mut sampler)])?)
+            }
+            Pass::Prefill(_) => drop(decoder.prefill(ALONE, rows, Some(&mut sampler))?),
+            Pass::Draft(width) => drop(decoder.draft(&[Anchor::new(ALONE, rows[0])], width - 1)?),
         }
         Ok(started.elapsed())
     }

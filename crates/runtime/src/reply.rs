@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::time::Duration;
 
 use blockdraft_text::TextStream;
-use blockdraft_verify::Tree;
+use blockdraft_verify::{Source, Tree};
 
 /// Why a reply ended.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -27,6 +27,14 @@ pub struct StepRecord {
     pub tree: Tree,
     /// How many drafted tokens the step moved past. It added one token more than this to the reply.
     pub accepted: usize,
+    /// Which drafter guessed each of those.
+    pub sources: Vec<Source>,
+    /// The step's time, which the requests of a batch share.
+    pub time: Duration,
+    /// The part of it spent in the drafters and the planner.
+    pub draft_time: Duration,
+    /// The part of it spent in the target and the sampler.
+    pub verify_time: Duration,
 }
 
 /// What was generated, and what it cost. Prefill yields the first token; steps yield the rest.
@@ -100,25 +108,27 @@ impl Reply {
     }
 }
 
+pub(crate) type OnText<'a> = Box<dyn FnMut(&str) -> ControlFlow<()> + 'a>;
+
 /// Takes tokens one at a time, however many a step yields, so that a reply ends at the same token
 /// with or without a drafter.
 pub(crate) struct Writer<'a> {
     pub(crate) reply: Reply,
     stream: TextStream,
-    end_tokens: &'a [u32],
+    end_tokens: Vec<u32>,
     limit: usize,
-    on_text: &'a mut dyn FnMut(&str) -> ControlFlow<()>,
+    on_text: OnText<'a>,
     finished: bool,
 }
 
 impl<'a> Writer<'a> {
     pub(crate) fn new(
         stream: TextStream,
-        end_tokens: &'a [u32],
+        end_tokens: Vec<u32>,
         limit: usize,
-        on_text: &'a mut dyn FnMut(&str) -> ControlFlow<()>,
+        on_text: OnText<'a>,
     ) -> Self {
-        Writer { reply: Reply::default(), stream, end_tokens, limit, on_text, finished: limit == 0 }
+        Writer { reply: Reply::default(), stream, end_tokens, limit, on_text, finished: false }
     }
 
     pub(crate) fn finished(&self) -> bool {

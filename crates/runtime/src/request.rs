@@ -1,18 +1,8 @@
 //! What to generate.
 
-use blockdraft_verify::Sampling;
+use blockdraft_verify::{Sampling, Shape};
 
 use crate::Image;
-
-/// How a drafter's candidates become a draft.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Shape {
-    /// The best candidate at each position in turn: the published DFlash2 algorithm.
-    Chain,
-    /// The likeliest paths, which may branch.
-    Tree,
-}
 
 /// A prompt, and how to continue it. `width` and `shape` change only the speed.
 #[derive(Clone, Debug)]
@@ -31,9 +21,9 @@ pub struct Request {
     pub stops: Vec<String>,
     /// Whether to carry on past an end token.
     pub ignore_eos: bool,
-    /// Rows per verify pass, the anchor included. 1 is plain decoding. `None` leaves it to the engine.
+    /// Rows per verify pass, the anchor included. 1 is plain decoding. `None` lets the planner choose.
     pub width: Option<usize>,
-    /// The shape of a draft. `None` leaves it to the engine.
+    /// The shape of a draft. `None` is a tree.
     pub shape: Option<Shape>,
     /// Whether to fill [`Reply::trace`](crate::Reply::trace).
     pub trace: bool,

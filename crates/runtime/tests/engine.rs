@@ -3,8 +3,8 @@
 use std::ops::ControlFlow;
 
 use blockdraft_runtime::{
-    Checkpoint, Device, Engine, EngineBuilder, Finish, Isa, KvFormat, Pass, Quantization, Request,
-    Shape,
+    Checkpoint, Device, Engine, EngineBuilder, Finish, Isa, KvFormat, Pass, Quantization, Reply,
+    Request, Shape, Source,
 };
 use blockdraft_testkit::{Tensors, assert_refused, copy_of, edit_json, fixture};
 use serde_json::json;
@@ -90,25 +90,101 @@ fn dflash2_gives_plain_tokens_at_every_width_and_thread_count() {
     assert!(accepted > 20, "only {accepted} drafts were accepted");
 }
 
+/// A chain at a fixed width depends on the drafter's state alone.
 #[test]
-fn rejected_drafts_leave_no_trace_in_the_drafter() {
-    let mut running = request(&[5, 6, 7], 150);
-    (running.width, running.shape, running.sampling.temperature) =
-        (Some(64), Some(Shape::Tree), 2.0);
-    let reply = engine("llama", true, |builder| builder).generate(&running).unwrap();
-    assert!(reply.tau() > 1.0);
-    let (mut fresh, mut done) = (engine("llama", true, |builder| builder), 0);
-    for step in &reply.trace {
-        let mut resumed = running.clone();
-        resumed.prompt.extend(&reply.tokens[..done]);
-        resumed.max_tokens = Some(2);
-        fresh.generate(&request(&[0], 1)).unwrap();
+fn rejected_and_skipped_drafts_leave_no_trace_in_the_drafter() {
+    for (drafter, model) in [
+        ("drafters/dflash2-speculators", "llama"),
+        ("drafters/mtp", "qwen35"),
+        ("qwen35", "qwen35"),
+    ] {
+        let [target, checkpoint] =
+            [model, drafter].map(|name| Checkpoint::open(fixture(name)).unwrap());
+        let builder = Engine::builder(&target).device(Device::Cpu).drafter(&checkpoint);
+        let (mut used, mut prompt, mut accepted) = (builder.build().unwrap(), vec![5, 6, 7], 0);
+        for width in [Some(64), None, Some(1)].repeat(3) {
+            let mut running = request(&prompt, 25);
+            (running.width, running.sampling.temperature) = (width, 2.0);
+            let reply = used.generate(&running).unwrap();
+            accepted += reply.trace.iter().map(|step| step.accepted).sum::<usize>();
+            prompt.extend(reply.tokens);
+
+            let mut next = request(&prompt, 2);
+            (next.width, next.shape) = (Some(8), Some(Shape::Chain));
+            let [resumed, fresh] = [&mut used, &mut builder.build().unwrap()]
+                .map(|engine| engine.generate(&next).unwrap());
+            assert_eq!(resumed.prefilled, 1, "{drafter}");
+            assert_eq!(
+                resumed.trace[0].tree, fresh.trace[0].tree,
+                "{drafter}, after width {width:?}"
+            );
+            prompt.extend(resumed.tokens);
+        }
+        assert!(accepted > 0, "{drafter}");
+    }
+}
+
+#[test]
+fn a_fixed_width_gives_the_same_trees_whatever_ran_before() {
+    let (mut engine, mut fixed) =
+        (engine("llama", true, |builder| builder.lookup()), request(&[4, 5, 4], 60));
+    fixed.width = Some(9);
+    let [first, second] = [(); 2].map(|()| {
+        let trace = engine.generate(&fixed).unwrap().trace;
+        engine.generate(&request(&[8, 9], 100)).unwrap();
+        Vec::from_iter(trace.into_iter().map(|step| step.tree))
+    });
+    assert_eq!(first, second);
+}
+
+#[test]
+fn lookup_alone_copies_long_runs() {
+    let mut looping = request(&[3, 3], 200);
+    looping.sampling.logit_bias = vec![(3, 100.0)];
+    looping.width = Some(40);
+    let reply = engine("llama", false, |builder| builder.lookup()).generate(&looping).unwrap();
+    assert_eq!(reply.tokens, [3; 200]);
+    assert_eq!(reply.trace[1].sources, [Source::Lookup; 39]);
+}
+
+#[test]
+fn requests_in_a_batch_give_what_they_give_alone() {
+    for &(drafter, model) in blockdraft_testkit::DRAFTERS.iter().chain(&[("qwen35", "qwen35")]) {
+        let [target, checkpoint] =
+            [model, drafter].map(|name| Checkpoint::open(fixture(name)).unwrap());
+        let mut engine = Engine::builder(&target).device(Device::Cpu).build().unwrap();
+        let mut requests = Vec::from_iter((0..6).map(|i| {
+            let mut request =
+                request(&Vec::from_iter(i..30 * i + 2), [30, 0, 1, 45, 20, 33][i as usize]);
+            (request.sampling.temperature, request.sampling.seed) = ((i % 2) as f32, i.into());
+            request
+        }));
+        let alone =
+            Vec::from_iter(requests.iter().map(|request| engine.generate(request).unwrap().tokens));
+        let id = engine.load_drafter(&target, Some(&checkpoint)).unwrap();
+        engine.use_drafters(Some(id), true);
+        for widths in [[None; 6], [Some(5), None, None, Some(12), Some(1), None]] {
+            requests.iter_mut().zip(widths).for_each(|(request, width)| request.width = width);
+            let together = engine.generate_batch(&requests).unwrap();
+            assert_eq!(
+                Vec::from_iter(together.iter().map(|reply| reply.tokens.clone())),
+                alone,
+                "{drafter}"
+            );
+        }
+        // Each sequence's drafter reads its own rows of the shared pass.
+        engine.use_drafters(Some(id), false);
+        requests
+            .iter_mut()
+            .for_each(|request| (request.width, request.shape) = (Some(4), Some(Shape::Chain)));
+        let trees =
+            |reply: &Reply| Vec::from_iter(reply.trace.iter().map(|step| step.tree.clone()));
+        let together = engine.generate_batch(&requests).unwrap();
         assert_eq!(
-            fresh.generate(&resumed).unwrap().trace[0].tree,
-            step.tree,
-            "after {done} tokens"
+            trees(&together[5]),
+            trees(&engine.generate(&requests[5]).unwrap()),
+            "{drafter}"
         );
-        done += step.accepted + 1;
     }
 }
 

@@ -1,4 +1,4 @@
-//! A drafter's scored candidates, and the trees that are cut from them.
+//! A drafter's scored candidates.
 
 use crate::{Sampler, Tree};
 
@@ -14,13 +14,6 @@ struct Position {
     candidates: Vec<u32>,
     /// `[previous candidates][candidates]`.
     scores: Vec<f32>,
-}
-
-/// A candidate that could join a tree as a child of `parent`.
-struct Offer {
-    parent: usize,
-    candidate: usize,
-    log_probability: f32,
 }
 
 impl Lattice {
@@ -69,31 +62,15 @@ impl Lattice {
         tree
     }
 
-    /// The tree of the `width` likeliest paths, taking a softmax over each node's edges.
-    pub fn tree(&self, anchor: u32, width: usize, sampler: &Sampler) -> Tree {
-        let (mut tree, mut offers) = (Tree::new(anchor), Vec::new());
-        let mut newest = Offer { parent: 0, candidate: 0, log_probability: 0.0 };
-        while tree.width() < width {
-            let parent = tree.width() - 1;
-            if tree.depth(parent) < self.depth() {
-                let scores: Vec<f32> =
-                    self.coupled_scores(tree.depth(parent), newest.candidate, sampler).collect();
-                let shift = newest.log_probability - log_sum_exp(&scores);
-                let live =
-                    scores.iter().enumerate().filter(|&(_, &score)| score > f32::NEG_INFINITY);
-                offers.extend(live.map(|(candidate, score)| Offer {
-                    parent,
-                    candidate,
-                    log_probability: score + shift,
-                }));
-            }
-            if offers.is_empty() {
-                break;
-            }
-            newest = offers.remove(first_largest(offers.iter().map(|offer| offer.log_probability)));
-            tree.push(newest.parent, self.candidates(tree.depth(newest.parent))[newest.candidate]);
-        }
-        tree
+    /// The log-softmax of those scores, for each index that has an edge.
+    pub(crate) fn log_probabilities(
+        &self,
+        position: usize,
+        previous: usize,
+    ) -> impl Iterator<Item = (usize, f32)> {
+        let scores = self.scores(position, previous);
+        let total = log_sum_exp(scores);
+        scores.iter().map(move |score| score - total).enumerate().filter(|edge| edge.1.is_finite())
     }
 
     /// Adding the target's own noise makes guesses agree with its samples, not only its argmax.

@@ -4,7 +4,7 @@
 //! Its key is the seed, low word first; its counter is `[token / 4, position, choice, 0]`; and
 //! output word `token % 4` belongs to the token.
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Noise {
     pub(crate) seed: u64,
     pub(crate) choice: u32,
@@ -25,6 +25,11 @@ impl Noise {
 
     pub(crate) fn gumbel(self, token: u32) -> f64 {
         gumbel(self.words::<1>(token & !3)[0][token as usize % 4])
+    }
+
+    /// What sampling at `temperature` adds to `token`, on the scale of logits.
+    pub(crate) fn nudge(self, temperature: f32, token: u32) -> f32 {
+        if temperature == 0.0 { 0.0 } else { temperature * self.gumbel(token) as f32 }
     }
 }
 

@@ -178,10 +178,7 @@ impl Sampler {
     /// What the noise will add to `token`, on the scale of logits, `ahead` positions after the next.
     /// A drafter adds it to its own scores.
     pub fn nudge(&self, ahead: usize, token: u32) -> f32 {
-        match self.sampling.temperature {
-            0.0 => 0.0,
-            temperature => temperature * self.noise(ahead).gumbel(token) as f32,
-        }
+        self.noise(ahead).nudge(self.sampling.temperature, token)
     }
 
     fn noise(&self, ahead: usize) -> Noise {

@@ -1,6 +1,6 @@
 //! The sampler's distribution and rules, and the trees that share its noise.
 
-use blockdraft_verify::{Lattice, Sampler, Sampling, Tree, top_k, walk};
+use blockdraft_verify::{Lattice, Sampler, Sampling, top_k, walk};
 
 fn sampling(change: impl FnOnce(&mut Sampling)) -> Sampling {
     let mut sampling = Sampling::default();
@@ -98,21 +98,6 @@ fn a_drafter_with_the_targets_logits_guesses_every_sample() {
         let tree = lattice.chain(1, 99, &sampler);
         assert_eq!(walk(&tree, &logits.repeat(6), &mut sampler).unwrap().len(), 6, "seed {seed}");
     }
-}
-
-#[test]
-fn a_tree_holds_the_likeliest_paths() {
-    let mut lattice = Lattice::new();
-    lattice.push(vec![10, 11], [0.6, 0.4].map(f32::ln).to_vec());
-    lattice.push(vec![20, 21], [0.45, 0.55, 0.9, 0.1].map(f32::ln).to_vec());
-    let sampler = Sampler::new(Sampling::default(), &[]).unwrap();
-    let mut expected = Tree::chain(&[5, 10]);
-    for (parent, token) in [(0, 11), (2, 20), (1, 21)] {
-        expected.push(parent, token);
-    }
-    assert_eq!(lattice.tree(5, 5, &sampler), expected);
-    assert_eq!(lattice.tree(5, 99, &sampler).width(), 7);
-    assert_eq!(lattice.chain(5, 5, &sampler), Tree::chain(&[5, 10, 21]));
 }
 
 #[test]

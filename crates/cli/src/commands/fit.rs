@@ -57,7 +57,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
             "fits": total <= budget, "total_bytes": total, "max_context": max_context,
             "parts": Map::from_iter(parts.into_iter().map(|(name, bytes)| (name.to_owned(), bytes.into()))),
             "memory_bytes": budget, "context": context, "device": device.name(),
-            "drafters": files.drafter_name().as_slice(), "drafter_cost_tokens": drafter_tokens,
+            "drafters": files.drafter_names(), "drafter_cost_tokens": drafter_tokens,
         }));
     }
     for (name, bytes) in parts.into_iter().filter(|&(_, bytes)| bytes > 0).chain([("total", total)])

@@ -704,6 +704,39 @@ const _: () = {
 };
 #[repr(C)]
 #[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct ShortlistArgs {
+    pub out: ::core::ffi::c_ulonglong,
+    pub run: ::core::ffi::c_ulonglong,
+    pub tokens: ::core::ffi::c_ulonglong,
+    pub weights: ::core::ffi::c_ulonglong,
+    pub x: ::core::ffi::c_ulonglong,
+    pub vocab: ::core::ffi::c_int,
+    pub first: ::core::ffi::c_int,
+    pub inputs: ::core::ffi::c_int,
+    pub rows: ::core::ffi::c_int,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of ShortlistArgs"][::core::mem::size_of::<ShortlistArgs>() - 56usize];
+    ["Alignment of ShortlistArgs"][::core::mem::align_of::<ShortlistArgs>() - 8usize];
+    ["Offset of field: ShortlistArgs::out"][::core::mem::offset_of!(ShortlistArgs, out) - 0usize];
+    ["Offset of field: ShortlistArgs::run"][::core::mem::offset_of!(ShortlistArgs, run) - 8usize];
+    ["Offset of field: ShortlistArgs::tokens"]
+        [::core::mem::offset_of!(ShortlistArgs, tokens) - 16usize];
+    ["Offset of field: ShortlistArgs::weights"]
+        [::core::mem::offset_of!(ShortlistArgs, weights) - 24usize];
+    ["Offset of field: ShortlistArgs::x"][::core::mem::offset_of!(ShortlistArgs, x) - 32usize];
+    ["Offset of field: ShortlistArgs::vocab"]
+        [::core::mem::offset_of!(ShortlistArgs, vocab) - 40usize];
+    ["Offset of field: ShortlistArgs::first"]
+        [::core::mem::offset_of!(ShortlistArgs, first) - 44usize];
+    ["Offset of field: ShortlistArgs::inputs"]
+        [::core::mem::offset_of!(ShortlistArgs, inputs) - 48usize];
+    ["Offset of field: ShortlistArgs::rows"]
+        [::core::mem::offset_of!(ShortlistArgs, rows) - 52usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
 pub struct Draw {
     pub seed: ::core::ffi::c_ulonglong,
     pub choice: ::core::ffi::c_uint,

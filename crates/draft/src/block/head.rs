@@ -70,6 +70,10 @@ impl<B: Backend> Head<B> {
         Ok(Head { scorer, target_ids, buffers: Default::default() })
     }
 
+    pub(super) fn maps_tokens(&self) -> bool {
+        self.target_ids.is_some()
+    }
+
     /// `hidden` and `logits` have an equal share of rows for each anchor.
     pub(super) fn lattices(
         &mut self,

@@ -21,6 +21,11 @@ use config::Config;
 use head::Head;
 use layer::{ConvolutionScratch, Layer};
 
+/// After this many commits with no draft, features wait on the host until there are `MOST_WAITING`
+/// rows or a draft, so that a drafter which is being skipped seldom reads its weights.
+const IDLE_COMMITS: usize = 4;
+const MOST_WAITING: usize = 16;
+
 /// A drafter of any of those kinds.
 pub struct BlockDrafter<B: Backend> {
     config: Config,
@@ -35,6 +40,9 @@ pub struct BlockDrafter<B: Backend> {
     pass: Pass<B>,
     scratch: (Scratch<B::Buffer>, ConvolutionScratch<B::Buffer>),
     buffers: Buffers<B::Buffer>,
+    commits_since_draft: usize,
+    /// For each sequence, the rows of features that follow its cache.
+    waiting: Vec<Vec<f32>>,
 }
 
 #[derive(Default)]
@@ -109,7 +117,50 @@ impl<B: Backend> BlockDrafter<B> {
             output,
             scratch: Default::default(),
             buffers: Buffers::default(),
+            commits_since_draft: 0,
+            waiting: Vec::new(),
         })
+    }
+
+    fn feature_len(&self) -> usize {
+        self.config.taps.len() * self.config.shape.hidden
+    }
+
+    /// Starts a pass that adds some rows to each of some sequences, and picks `picks`.
+    fn begin(&mut self, b: &mut B, added: &[(usize, usize)], picks: Vec<usize>) -> Result<()> {
+        let mut layout = Layout::new();
+        for &(sequence, rows) in added {
+            self.pass.cache.place(&mut layout, sequence, Tree::chain(&vec![0; rows]));
+        }
+        layout.pick(picks);
+        Ok(self.pass.begin(b, &layout)?)
+    }
+
+    /// Caches that pass's keys and values, from `buffers.features`.
+    fn remember(&mut self, b: &mut B, added: &[(usize, usize)]) -> Result<()> {
+        let (pass, Buffers { features, residual, normed, .. }) =
+            (&mut self.pass, &mut self.buffers);
+        b.project(features, &mut [(&self.context_projection, residual)])?;
+        b.rms_norm(normed, residual, &self.context_norm)?;
+        for layer in &self.layers {
+            layer.attention.remember(b, normed, pass, &mut self.scratch.0)?;
+        }
+        for &(sequence, rows) in added {
+            pass.cache.commit(b, sequence, &Vec::from_iter(0..rows))?;
+        }
+        Ok(())
+    }
+
+    fn catch_up(&mut self, b: &mut B) -> Result<()> {
+        let (waiting, len) = (std::mem::take(&mut self.waiting), self.feature_len());
+        let added = waiting.iter().map(|values| values.len() / len).enumerate();
+        let added = Vec::from_iter(added.filter(|&(_, rows)| rows > 0));
+        if added.is_empty() {
+            return Ok(());
+        }
+        self.begin(b, &added, Vec::new())?;
+        b.write(&mut self.buffers.features, &waiting.concat(), len)?;
+        self.remember(b, &added)
     }
 
     /// The final hidden states and the logits of the last draft, for tests.
@@ -128,34 +179,45 @@ impl<B: Backend> Drafter<B> for BlockDrafter<B> {
         self.config.block - self.config.first_row
     }
 
+    fn is_one_pass(&self) -> bool {
+        true
+    }
+
     fn extend(
         &mut self,
         b: &mut B,
         target: &Target<'_, B>,
         accepted: &[Accepted<'_>],
     ) -> Result<()> {
-        let (pass, Buffers { features, residual, normed, .. }) =
-            (&mut self.pass, &mut self.buffers);
-        let mut layout = Layout::new();
-        for accepted in accepted {
-            pass.cache.place(&mut layout, accepted.sequence, Tree::chain(accepted.tokens));
-            layout.pick(accepted.rows.iter().copied());
+        let added = Vec::from_iter(accepted.iter().map(|own| (own.sequence, own.rows.len())));
+        let picks = Vec::from_iter(accepted.iter().flat_map(|own| own.rows).copied());
+        let len = self.feature_len();
+        let rows =
+            picks.len() + self.waiting.iter().map(|values| values.len() / len).sum::<usize>();
+        self.commits_since_draft += 1;
+        let can_wait = self.commits_since_draft > IDLE_COMMITS && rows <= MOST_WAITING;
+        if !can_wait {
+            self.catch_up(b)?;
         }
-        pass.begin(b, &layout)?;
-        b.pick_rows(features, target.features, &pass.batch)?;
-        b.project(features, &mut [(&self.context_projection, residual)])?;
-        b.rms_norm(normed, residual, &self.context_norm)?;
-        for layer in &self.layers {
-            layer.attention.remember(b, normed, pass, &mut self.scratch.0)?;
+        self.begin(b, &added, picks)?;
+        b.pick_rows(&mut self.buffers.features, target.features, &self.pass.batch)?;
+        if !can_wait {
+            return self.remember(b, &added);
         }
-        for accepted in accepted {
-            pass.cache.commit(b, accepted.sequence, &Vec::from_iter(0..accepted.tokens.len()))?;
+        let mut values = b.read(&self.buffers.features)?.into_iter();
+        for (sequence, rows) in added {
+            self.waiting.resize_with(self.waiting.len().max(sequence + 1), Vec::new);
+            self.waiting[sequence].extend(values.by_ref().take(rows * len));
         }
         Ok(())
     }
 
     fn truncate(&mut self, sequence: usize, len: usize) -> usize {
-        self.pass.cache.truncate(sequence, len)
+        let (held, row) = (self.pass.cache.len(sequence), self.feature_len());
+        let kept = self.pass.cache.truncate(sequence, len);
+        let Some(waiting) = self.waiting.get_mut(sequence) else { return kept };
+        waiting.truncate(if kept == held { len.saturating_sub(kept) * row } else { 0 });
+        kept + waiting.len() / row
     }
 
     /// Always runs the whole block, as in training: its rows see each other. Only the output head,
@@ -171,6 +233,8 @@ impl<B: Backend> Drafter<B> for BlockDrafter<B> {
         if depth == 0 {
             return Ok(vec![Lattice::new(); anchors.len()]);
         }
+        self.commits_since_draft = 0;
+        self.catch_up(b)?;
         let (config, pass) = (&self.config, &mut self.pass);
         let Buffers { residual, normed, picked, logits, .. } = &mut self.buffers;
         let (mut layout, mut block) = (Layout::new(), vec![config.mask_token; config.block]);
@@ -191,7 +255,11 @@ impl<B: Backend> Drafter<B> for BlockDrafter<B> {
         }
         b.rms_norm(normed, residual, &self.final_norm)?;
         b.pick_rows(picked, normed, &pass.batch)?;
-        b.project(picked, &mut [(self.output.as_ref().unwrap_or(target.head), logits)])?;
+        // A drafter with a vocabulary of its own has a shortlist built in.
+        let lists = anchors.iter().map(|anchor| anchor.shortlist.cloned());
+        let shortlist = lists.reduce(|a, b| Some(a?.union(&b?))).flatten();
+        let shortlist = shortlist.as_ref().filter(|_| !self.head.maps_tokens());
+        b.project_head(logits, picked, self.output.as_ref().unwrap_or(target.head), shortlist)?;
         if config.logit_scale != 1.0 || config.logit_cap.is_some() {
             b.scale_logits(logits, config.logit_scale, config.logit_cap)?;
         }

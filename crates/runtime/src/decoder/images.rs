@@ -1,11 +1,11 @@
-//! The images of the decoder's sequence. Their tokens are all alike, so the cache goes by pixels.
+//! The images of a sequence. Their tokens are all alike, so the cache goes by pixels.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use blockdraft_backend::Backend;
 use blockdraft_formats::Checkpoint;
-use blockdraft_models::{LoadOptions, VisionTower};
+use blockdraft_models::VisionTower;
 
 use super::Decoder;
 use crate::error::Result;
@@ -35,21 +35,24 @@ pub(super) fn rows_within(images: &[Shown], positions: Range<usize>) -> Vec<(usi
 }
 
 impl<B: Backend> Decoder<B> {
-    pub(crate) fn with_vision(
-        mut self,
-        tower: Option<&Checkpoint>,
-        options: LoadOptions,
-    ) -> Result<Self> {
+    pub(crate) fn with_vision(mut self, tower: Option<&Checkpoint>) -> Result<Self> {
         let load =
-            |tower| VisionTower::load(&mut self.backend, tower, self.model.config(), options);
+            |tower| VisionTower::load(&mut self.backend, tower, self.model.config(), self.options);
         self.tower = tower.map(load).transpose()?;
         Ok(self)
     }
 
     /// Runs the tower on those of `images` that the last request did not have.
-    pub(super) fn embed_images(&mut self, images: &[Placed]) -> Result<Vec<Shown>> {
+    pub(super) fn embed_images(
+        &mut self,
+        sequence: usize,
+        images: &[Placed],
+    ) -> Result<Vec<Shown>> {
         let embed = |image: &Placed| {
-            let known = self.images.iter().find(|shown| shown.image.pixels == image.pixels);
+            let known = self.sequences[sequence]
+                .images
+                .iter()
+                .find(|shown| shown.image.pixels == image.pixels);
             let embeddings = match known {
                 Some(shown) => shown.embeddings.clone(),
                 None => {
@@ -62,12 +65,12 @@ impl<B: Backend> Decoder<B> {
         };
         images.iter().map(embed).collect()
     }
+}
 
-    /// The first position at which `images` differ from the sequence's, or `usize::MAX`.
-    pub(super) fn first_other_image(&self, images: &[Placed]) -> usize {
-        let held = self.images.iter().map(|shown| &shown.image);
-        let alike = held.clone().zip(images).take_while(|(held, new)| held == new).count();
-        let others = held.skip(alike).chain(&images[alike..]);
-        others.map(|image| image.positions.start).min().unwrap_or(usize::MAX)
-    }
+/// The first position at which `images` differ from those `shown`, or `usize::MAX`.
+pub(super) fn first_other(shown: &[Shown], images: &[Placed]) -> usize {
+    let held = shown.iter().map(|shown| &shown.image);
+    let alike = held.clone().zip(images).take_while(|(held, new)| held == new).count();
+    let others = held.skip(alike).chain(&images[alike..]);
+    others.map(|image| image.positions.start).min().unwrap_or(usize::MAX)
 }

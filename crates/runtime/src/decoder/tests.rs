@@ -5,6 +5,7 @@ use blockdraft_cpu::Cpu;
 use blockdraft_draft::DraftError;
 use blockdraft_models::Target;
 use blockdraft_testkit::fixture;
+use blockdraft_verify::Shortlist;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -72,7 +73,7 @@ fn both_ways(
     options: LoadOptions,
     context: usize,
     threads: usize,
-    lead: f32,
+    (lead, lookup): (f32, bool),
 ) -> (Reply, Reply) {
     let target = Checkpoint::open(fixture("llama")).unwrap();
     let builder = || {
@@ -92,8 +93,14 @@ fn both_ways(
 
     let mut decoder =
         Decoder::load(Cpu::new(Isa::best(), threads).unwrap(), &target, None, options).unwrap();
-    decoder.drafter =
-        Some(Box::new(Oracle { truth, seen: 0, lead, rng: fastrand::Rng::with_seed(1) }));
+    decoder.drafters.push(Box::new(Oracle {
+        truth,
+        seen: 0,
+        lead,
+        rng: fastrand::Rng::with_seed(1),
+    }));
+    decoder.active = Some(0);
+    (engine.planner, engine.lookup) = (decoder.planner(), lookup);
     engine.decoder = Box::new(decoder);
     let found = engine.generate(request).unwrap();
     assert_eq!(
@@ -102,7 +109,7 @@ fn both_ways(
     );
     if let Some((_, before_last)) = found.tokens.split_last() {
         assert_eq!(
-            engine.decoder.committed(),
+            engine.decoder.committed(ALONE),
             [&request.prompt, before_last].concat(),
             "the cache ends with the reply"
         );
@@ -116,14 +123,14 @@ proptest! {
     #[test]
     fn speculation_never_changes_a_token(
         prompt in prop::collection::vec(0..512u32, 1..140),
-        (width, shape, threads, lead) in (2..40usize, prop::sample::select(&[Shape::Chain, Shape::Tree]), 1..5usize, 0.0..4.0f32),
+        (width, shape, threads, lead) in (prop::option::weighted(0.7, 2..40usize), prop::sample::select(&[Shape::Chain, Shape::Tree]), 1..5usize, 0.0..4.0f32),
         (temperature, top_k, top_p, min_p, seed) in (prop::option::of(0.2..1.5f32), 0..30usize, 0.5..1.5f32, 0.0..0.05f32, any::<u64>()),
-        penalty in prop::option::of(0.1..1.0f32),
+        (penalty, lookup) in (prop::option::of(0.1..1.0f32), any::<bool>()),
         kv in prop::sample::select(KvFormat::ALL),
         format in prop::sample::select(Format::ALL),
     ) {
         let mut request = Request::new(prompt);
-        (request.width, request.shape, request.max_tokens) = (Some(width), Some(shape), Some(60));
+        (request.width, request.shape, request.max_tokens) = (width, Some(shape), Some(60));
         let sampling = &mut request.sampling;
         (sampling.temperature, sampling.seed) = (temperature.unwrap_or(0.0), seed);
         (sampling.top_k, sampling.top_p, sampling.min_p) = (top_k, top_p.min(1.0), min_p);
@@ -131,16 +138,18 @@ proptest! {
         (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty) = (1.0 + penalty, penalty, penalty);
         let mut options = LoadOptions::default();
         (options.kv, options.quantization) = (kv, Quantization::To(format));
-        both_ways(&request, options, 4096, threads, lead);
+        both_ways(&request, options, 4096, threads, (lead, lookup));
     }
 }
 
 #[test]
 fn every_limit_cuts_inside_an_accepted_block() {
-    let run =
-        |request: &Request, context| both_ways(request, LoadOptions::default(), context, 2, 1e3).1;
+    let run = |request: &Request, context| {
+        both_ways(request, LoadOptions::default(), context, 2, (1e3, false)).1
+    };
     let mut request = Request::new(vec![11, 22, 33]);
     (request.width, request.max_tokens, request.sampling.temperature) = (Some(8), Some(25), 1.0);
+    request.shape = Some(Shape::Chain);
     let whole = run(&request, 4096);
     assert_eq!((whole.steps, whole.tau()), (3, 8.0));
 
@@ -181,4 +190,27 @@ fn every_limit_cuts_inside_an_accepted_block() {
         }
     }
     assert!(places.len() >= 6, "the end token fell only at {places:?}");
+}
+
+#[test]
+fn every_drafter_on_the_targets_vocabulary_keeps_to_a_shortlist() {
+    let list = Shortlist::new(48, 496..512);
+    for (drafter, model) in
+        [("drafters/dflash2", "qwen35"), ("drafters/mtp", "qwen35"), ("llama", "llama")]
+    {
+        let [target, checkpoint] =
+            [model, drafter].map(|name| Checkpoint::open(fixture(name)).unwrap());
+        let (cpu, source) = (Cpu::new(Isa::best(), 1).unwrap(), Source::Checkpoint(&checkpoint));
+        let mut decoder =
+            Decoder::load(cpu, &target, Some(source), LoadOptions::default()).unwrap();
+        <dyn Decode>::prefill(&mut decoder, ALONE, &[1, 2, 3], None).unwrap();
+        let is_listed = [None, Some(&list)].map(|list| {
+            let lattice =
+                decoder.draft(&[Anchor::new(ALONE, 4).with_shortlist(list)], 3).unwrap().remove(0);
+            (0..3)
+                .flat_map(|position| lattice.candidates(position))
+                .all(|id| !(48..496).contains(id))
+        });
+        assert_eq!(is_listed, [false, true], "{drafter}");
+    }
 }

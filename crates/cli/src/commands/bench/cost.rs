@@ -1,4 +1,4 @@
-//! `blockdraft bench`
+//! `blockdraft bench cost`
 
 use std::time::Duration;
 
@@ -6,17 +6,12 @@ use anyhow::Result;
 use blockdraft_runtime::{Pass, Request};
 use serde_json::json;
 
+use crate::drafters::LOOKUP;
 use crate::model_args::{ModelArgs, within};
 use crate::output::print;
 
-#[derive(clap::Subcommand)]
-pub(crate) enum Command {
-    /// Time a target pass, with logits for every row, at several widths.
-    Cost(CostArgs),
-}
-
 #[derive(clap::Args)]
-pub(crate) struct CostArgs {
+pub(crate) struct Args {
     /// Rows per pass, separated by commas.
     #[arg(long, value_name = "N,..", value_delimiter = ',', default_value = "1,2,4,8,16", value_parser = within(1, Request::MAX_WIDTH as u64))]
     widths: Vec<usize>,
@@ -39,12 +34,15 @@ pub(crate) struct CostArgs {
     model: ModelArgs,
 }
 
-pub(crate) fn run(Command::Cost(args): Command) -> Result<()> {
+pub(crate) fn run(args: Args) -> Result<()> {
     let loaded = args.model.plain_by_default().load()?;
     let mut engine = loaded.engine;
     let mut passes: Vec<_> =
         args.widths.iter().map(|&rows| ("verify", rows, Pass::Verify(rows))).collect();
-    let drafted = args.widths.iter().filter(|&&rows| rows > 1 && !loaded.drafters.is_empty());
+    let drafted = args
+        .widths
+        .iter()
+        .filter(|&&rows| rows > 1 && loaded.drafters.iter().any(|name| name != LOOKUP));
     passes.extend(drafted.map(|&rows| ("draft", rows, Pass::Draft(rows))));
     passes.extend(args.prefill.iter().map(|&rows| ("prefill", rows, Pass::Prefill(rows))));
 

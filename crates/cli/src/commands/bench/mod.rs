@@ -1,0 +1,223 @@
+//! `blockdraft bench`
+
+mod contenders;
+mod cost;
+mod page;
+mod peer;
+mod report;
+mod table;
+mod trials;
+mod workloads;
+
+use std::fs::File;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use blockdraft_runtime::{Reply, Request, Shape};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use self::contenders::Way;
+use self::peer::Peer;
+use self::report::{Figures, Overall, Report};
+use self::trials::{Runner, Scenario};
+use crate::input::read_text;
+use crate::model_args::{ModelArgs, within};
+use crate::output::print;
+use crate::request_args::{ReplyArgs, Width, shapes, width};
+
+const MAX_TOKENS: usize = 128;
+
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub(crate) struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// A workload: JSON Lines, or text with a prompt on each line or between lines of ---. A folder
+    /// gives one for each such file. Repeatable [default: five small built-in workloads]
+    #[arg(long, value_name = "PATH", alias = "prompt-file", num_args = 1..)]
+    prompts: Vec<PathBuf>,
+    /// Use every Nth prompt.
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = within(1, u32::MAX.into()))]
+    every: usize,
+    /// Run each prompt this many times.
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = within(1, 1 << 20))]
+    repeats: usize,
+    /// Continue the prompts as they are, without the chat template.
+    #[arg(long)]
+    raw: bool,
+    /// The widths to try with each drafter: auto or numbers.
+    #[arg(long, value_name = "N,..", alias = "widths", value_delimiter = ',', default_value = "auto", value_parser = width)]
+    width: Vec<Width>,
+    /// The shapes to try with each drafter.
+    #[arg(long, value_name = "S,..", value_delimiter = ',', default_value = "tree", value_parser = shapes())]
+    shape: Vec<Shape>,
+    /// Tokens of other text to put before each prompt.
+    #[arg(long, value_name = "N,..", alias = "depths", value_delimiter = ',', default_value = "0")]
+    depth: Vec<usize>,
+    /// That text, repeated as needed [default: built-in prompts]
+    #[arg(long, value_name = "FILE")]
+    filler: Option<PathBuf>,
+    /// Requests to run at once.
+    #[arg(long, value_name = "N,..", value_delimiter = ',', default_value = "1", value_parser = within(1, 256))]
+    concurrency: Vec<usize>,
+    /// An OpenAI-style server to run the same prompts on. Repeatable.
+    #[arg(long, value_name = "URL", value_parser = peer::url)]
+    peer: Vec<reqwest::Url>,
+    /// The model to ask peers for [default: the first that each lists]
+    #[arg(long, value_name = "NAME")]
+    peer_model: Option<String>,
+    /// The API key to send to peers.
+    #[arg(long, value_name = "KEY", env = "BLOCKDRAFT_PEER_KEY", hide_env_values = true)]
+    peer_key: Option<String>,
+    /// Print one JSON object in place of the tables.
+    #[arg(long)]
+    json: bool,
+    /// Also write one self-contained page, with plots.
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    reply: ReplyArgs,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Time a target pass, with logits for every row, at several widths.
+    Cost(cost::Args),
+}
+
+pub(crate) fn run(mut args: Args) -> Result<()> {
+    if let Some(Command::Cost(args)) = args.command.take() {
+        return cost::run(args);
+    }
+    let cannot_write = |path: &PathBuf| format!("cannot write {}", path.display());
+    if let Some(path) = args.html.as_ref() {
+        // Before the long part, and without losing a page that is there.
+        let is_new = !path.exists();
+        File::options().create(true).append(true).open(path).with_context(|| cannot_write(path))?;
+        if is_new {
+            std::fs::remove_file(path)?;
+        }
+    }
+    let report = compare(&args)?;
+    let printed =
+        if args.json { print(serde_json::to_string(&report)?) } else { print(report.text()) };
+    if let Some(path) = &args.html {
+        std::fs::write(path, page::render(&report)?).with_context(|| cannot_write(path))?;
+    }
+    ensure!(
+        report.same_tokens,
+        "some replies differ from plain decoding's, which is a bug in blockdraft"
+    );
+    printed
+}
+
+fn compare(args: &Args) -> Result<Report> {
+    args.reply.validate()?;
+    let mut workloads = if args.prompts.is_empty() {
+        workloads::built_in()?
+    } else {
+        workloads::read(&args.prompts)?
+    };
+    for workload in &mut workloads {
+        workload.prompts = workload.prompts.drain(..).step_by(args.every).collect();
+    }
+    let filler = args.filler.as_ref().map(|path| {
+        let text = read_text(path)
+            .and_then(|text| (!text.trim().is_empty()).then_some(text).context("it is empty"));
+        text.with_context(|| format!("cannot read {}", path.display()))
+    });
+    let filler = filler.transpose()?;
+    let connect = |url| Peer::connect(url, args.peer_key.clone(), args.peer_model.clone());
+    let peers = args.peer.iter().map(connect).collect::<Result<Vec<_>>>()?;
+
+    let plain = args.model.without_drafters();
+    let files = plain.open()?;
+    let mut engine = plain.load_files(&files)?.engine;
+    engine.on_prefill(|_, _| ());
+    let contenders = contenders::load(args, &files, &mut engine, peers)?;
+    let mut template: Request = args.reply.request(engine.recommended_sampling());
+    let max_tokens = *template.max_tokens.get_or_insert(MAX_TOKENS);
+    let device = format!("{} ({})", engine.device(), engine.device_description());
+    let mut runner = Runner { engine: &mut engine, contenders: &contenders, is_raw: args.raw };
+
+    let mut scenarios = Vec::new();
+    for (&depth, workload) in args.depth.iter().flat_map(|d| workloads.iter().map(move |w| (d, w)))
+    {
+        let filler = filler.clone().map_or_else(|| workloads::filler_for(workload), Ok)?;
+        let prompts = runner.prepare(workload, &template, (&filler, depth))?;
+        scenarios.extend(args.concurrency.iter().map(|&concurrency| Scenario {
+            workload: workload.name.clone(),
+            depth,
+            concurrency,
+            prompts: prompts.clone(),
+        }));
+    }
+    let rounds: usize =
+        scenarios.iter().map(|scenario| args.repeats * scenario.batches().count()).sum();
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len} rounds, {eta} left")?;
+    let bar = ProgressBar::new(rounds as u64).with_style(style);
+    runner.warm_up(&scenarios[0].prompts[0])?;
+    let mut results = Vec::new();
+    for scenario in &scenarios {
+        bar.set_message(scenario.workload.clone());
+        results.extend(measure(&mut runner, scenario, args.repeats, &bar)?);
+    }
+    bar.finish_and_clear();
+
+    let mut with_ways = results.iter().zip(contenders.iter().cycle());
+    Ok(Report {
+        version: report::VERSION,
+        model: args.model.name().to_owned(),
+        device,
+        temperature: template.sampling.temperature,
+        seed: template.sampling.seed,
+        max_tokens,
+        same_tokens: with_ways
+            .all(|(f, own)| f.differing_replies == 0 || matches!(own.way, Way::Peer(_))),
+        contenders: contenders.iter().map(|own| Overall::of(own, &results)).collect(),
+        results,
+    })
+}
+
+/// Each contender's figures in one scenario.
+fn measure(
+    runner: &mut Runner<'_>,
+    scenario: &Scenario,
+    repeats: usize,
+    bar: &ProgressBar,
+) -> Result<Vec<Figures>> {
+    // A batch must give what each request gives alone.
+    let alone: Vec<Reply> = match scenario.concurrency {
+        1 => Vec::new(),
+        _ => {
+            runner.engine.use_drafters(None, false);
+            let replies =
+                scenario.prompts.iter().map(|(_, request)| runner.engine.generate(request));
+            replies.collect::<Result<_, _>>()?
+        }
+    };
+    let (mut rounds, mut differing) = (Vec::new(), vec![0; runner.contenders.len()]);
+    for batch in (0..repeats).flat_map(|_| scenario.batches()) {
+        let trials = runner.round(scenario, &batch, bar.position() as usize)?;
+        let plain = batch.iter().map(|&index| alone.get(index).unwrap_or(&trials[0].replies()[0]));
+        let plain = Vec::from_iter(plain);
+        differing
+            .iter_mut()
+            .zip(&trials)
+            .for_each(|(count, trial)| *count += trial.differing(&plain));
+        rounds.push(trials);
+        bar.inc(1);
+    }
+    let figures = |(index, differing)| {
+        Figures::of(
+            scenario,
+            (runner.contenders, index),
+            &rounds,
+            differing,
+            runner.engine.tokenizer(),
+        )
+    };
+    differing.into_iter().enumerate().map(figures).collect()
+}

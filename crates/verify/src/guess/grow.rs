@@ -1,0 +1,111 @@
+//! Growing a tree, the likeliest node first.
+
+use super::{Cursor, Guesser, Shape};
+use crate::Tree;
+
+/// Which drafter guessed a token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Source {
+    /// The one with weights.
+    Neural,
+    /// The lookup in the text so far.
+    Lookup,
+    /// Both of them.
+    Both,
+}
+
+/// A tree to verify.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Draft {
+    /// The anchor and the guesses.
+    pub tree: Tree,
+    /// The source of each node after the anchor.
+    pub sources: Vec<Source>,
+    /// The number of tokens that verifying it is expected to yield.
+    pub expected: f32,
+}
+
+/// A node that could join a tree.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Guess {
+    parent: usize,
+    token: u32,
+    pub(crate) depth: usize,
+    /// The chance that the walk reaches it.
+    pub(crate) chance: f32,
+    pub(crate) source: Source,
+    /// Where the lattice goes on after it.
+    cursor: Cursor,
+}
+
+/// What bounds a tree.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Growth {
+    pub(crate) guesses: usize,
+    pub(crate) depth: usize,
+    pub(crate) least_chance: f32,
+}
+
+impl Guesser {
+    /// The likeliest nodes, in falling order of chance, so that any start of them is a tree.
+    pub(crate) fn grow(&self, growth: Growth) -> Vec<Guess> {
+        let (mut grown, mut offers) = (Vec::<Guess>::new(), Vec::new());
+        while grown.len() < growth.guesses {
+            self.offer_children(&grown, growth, &mut offers);
+            let likeliest = |&a: &usize, &b: &usize| offers[b].chance.total_cmp(&offers[a].chance);
+            let Some(best) = (0..offers.len()).min_by(likeliest) else { break };
+            grown.push(offers.swap_remove(best));
+            if self.speculation.shape == Shape::Chain {
+                offers.clear();
+            }
+        }
+        grown
+    }
+
+    /// Adds the children of the newest node to `offers`.
+    fn offer_children(&self, grown: &[Guess], growth: Growth, offers: &mut Vec<Guess>) {
+        let lineage = std::iter::successors(grown.last(), |guess| grown[..guess.parent].last());
+        let mut path = Vec::from_iter(lineage.map(|guess| guess.token));
+        if path.len() >= growth.depth {
+            return;
+        }
+        path.reverse();
+        let (reach, cursor) =
+            grown.last().map_or((1.0, self.cursor()), |guess| (guess.chance, guess.cursor));
+        let evidence = self.evidence(&path, cursor);
+        let chances = self.calibration.chances(&evidence);
+        let only = evidence.favourite().filter(|_| self.speculation.is_plain_chain());
+        for (candidate, chance) in evidence.candidates.iter().zip(chances) {
+            let chance = reach * chance;
+            if only.map_or(chance >= growth.least_chance, |token| token == candidate.token) {
+                let index = candidate.edge.map(|edge| edge.0);
+                offers.push(Guess {
+                    parent: grown.len(),
+                    token: candidate.token,
+                    depth: path.len() + 1,
+                    chance,
+                    source: match (candidate.edge, candidate.found) {
+                        (Some(_), Some(_)) => Source::Both,
+                        (Some(_), None) => Source::Neural,
+                        _ => Source::Lookup,
+                    },
+                    cursor: cursor.and_then(|(position, _)| self.cursor_at(position + 1, index)),
+                });
+            }
+        }
+    }
+
+    pub(crate) fn draft(&self, guesses: &[Guess]) -> Draft {
+        let mut tree = Tree::new(self.anchor);
+        for guess in guesses {
+            tree.push(guess.parent, guess.token);
+        }
+        Draft {
+            tree,
+            sources: guesses.iter().map(|guess| guess.source).collect(),
+            expected: 1.0 + guesses.iter().map(|guess| guess.chance).sum::<f32>(),
+        }
+    }
+}
