@@ -38,11 +38,7 @@ pub(crate) fn run(sh: &Shell, args: Args) -> Result<()> {
             Some(folder) => {
                 let program = build(sh)?;
                 let sampled = "--max-tokens 64 --temperature 0.7 --top-p 0.95 --seed 1".split(' ');
-                cmd!(
-                    sh,
-                    "{program} bench --prompts {folder} --draft auto --threads 3 {sampled...}"
-                )
-                .run()?;
+                cmd!(sh, "{program} bench --prompts {folder} --draft auto {sampled...}").run()?;
             }
             None => eprintln!("skipped the prompt files: no --prompts folder was given"),
         }

@@ -103,7 +103,7 @@ impl Peer {
                 let post = client.post(&route).json(&self.body(prompt, request, is_raw));
                 read_stream(self.send(post).await?, started).await
             };
-            futures_util::future::try_join_all(batch.iter().map(|pair| one(pair))).await
+            futures_util::future::try_join_all(batch.iter().map(&one)).await
         };
         block_on(all).with_context(|| format!("the peer {} failed", self.base))
     }

@@ -110,18 +110,9 @@ impl Figures {
         let work = |index| Vec::from_iter(trials(index).map(Trial::work));
         let waits = |index| Vec::from_iter(trials(index).map(|trial| (trial.first_token(), 1.0)));
         let replies = || trials(index).flat_map(Trial::replies);
-        let steps = replies().map(|reply| reply.steps).sum::<usize>() as f64;
-        let per_step = |amount: fn(&Reply) -> f64| divide(replies().map(amount).sum(), steps);
-        let peer_steps = trials(index).flat_map(|trial| match trial {
-            Trial::Peer(replies) => &replies[..],
-            Trial::Own(_) => &[],
-        });
-        let peer_steps =
-            peer_steps.map(|reply| reply.steps.unwrap_or(reply.tokens.saturating_sub(1)));
-        let says_steps = trials(index).any(
-            |trial| matches!(trial, Trial::Peer(all) if all.iter().any(|r| r.steps.is_some())),
-        );
-        let all_steps = steps + if says_steps { peer_steps.sum::<usize>() as f64 } else { 0.0 };
+        let steps = trials(index).map(Trial::steps).sum::<usize>() as f64;
+        let per_step =
+            |amount: fn(&Reply) -> f64| divide(replies().map(amount).reduce(|a, b| a + b)?, steps);
 
         let accepted = || replies().flat_map(|reply| &reply.trace).map(|step| step.accepted);
         let reached =
@@ -138,7 +129,7 @@ impl Figures {
             tokens_per_second: pooled(&work(index)),
             against_plain: Ratio::of(&work(index), &work(0)),
             against_mtp: mtp.and_then(|mtp| Ratio::of(&work(index), &work(mtp))),
-            tau: divide(tokens, all_steps),
+            tau: divide(tokens, steps).filter(|_| trials(index).any(Trial::tells_steps)),
             mean_width: per_step(|reply| reply.rows as f64),
             draft_ms: per_step(|reply| 1e3 * reply.draft_time.as_secs_f64()),
             verify_ms: per_step(|reply| 1e3 * reply.verify_time.as_secs_f64()),

@@ -5,6 +5,7 @@ use crate::output::size;
 
 /// The first row is the heading.
 pub(super) type Table = Vec<Vec<String>>;
+type Column = (&'static str, fn(&Figures) -> String);
 
 fn number(value: Option<f64>, decimals: usize) -> String {
     value.map_or("-".to_owned(), |value| format!("{value:.decimals$}"))
@@ -40,7 +41,7 @@ impl Report {
     }
 
     pub(super) fn scenario_table(results: &[Figures]) -> Table {
-        let columns: [(&str, fn(&Figures) -> String); 11] = [
+        let columns: [Column; 11] = [
             ("", |f| f.contender.clone()),
             ("tokens/s", |f| number(f.tokens_per_second, 1)),
             ("× plain", |f| ratio(f.against_plain)),

@@ -147,6 +147,20 @@ impl Trial {
         (tokens as f64, time.unwrap_or_default().as_secs_f64())
     }
 
+    pub(super) fn tells_steps(&self) -> bool {
+        !matches!(self, Trial::Peer(replies) if replies.iter().all(|reply| reply.steps.is_none()))
+    }
+
+    /// The passes after each reply's first token. A peer that says nothing took one for each token.
+    pub(super) fn steps(&self) -> usize {
+        match self {
+            Trial::Own(replies) => replies.iter().map(|reply| reply.steps).sum(),
+            Trial::Peer(replies) => {
+                replies.iter().map(|r| r.steps.unwrap_or(r.tokens.saturating_sub(1))).sum()
+            }
+        }
+    }
+
     /// The mean seconds from the start of the batch to a reply's first token.
     pub(super) fn first_token(&self) -> f64 {
         let times: Vec<Duration> = match self {
