@@ -42,10 +42,12 @@ fn auto() -> Speculation {
     speculation(None, Shape::Tree, true)
 }
 
-/// Its scores are equally sure whatever its skill, so only learning can tell.
-fn lattice(truth: &[u32], skill: f32, rng: &mut fastrand::Rng) -> Lattice {
+/// Its scores are equally sure whatever its skill, so only learning can tell. A token is as hard
+/// in every run, so that luck does not favour one setting.
+fn lattice(truth: &[u32], skill: f32) -> Lattice {
     let mut lattice = Lattice::new();
     for (position, &token) in truth.iter().enumerate() {
+        let mut rng = fastrand::Rng::with_seed(token.into());
         let mut candidates = Vec::from_iter((0..16).map(|_| rng.u32(..VOCAB)));
         let weights = (1..=16).map(|rank| (rank as f32).powf(-skill));
         let mut left = rng.f32() * weights.clone().sum::<f32>();
@@ -89,7 +91,7 @@ fn run(worlds: &[World], speculation: Speculation, tokens: usize) -> Outcome {
     while done.iter().all(|&done| done < PROMPT + tokens) {
         let depth = planner.draft_depth(&Vec::from_iter(&guessers));
         for (i, guesser) in guessers.iter_mut().enumerate().filter(|_| depth > 0) {
-            guesser.offer(lattice(&texts[i][done[i]..][..depth], worlds[i].skill, &mut rng));
+            guesser.offer(lattice(&texts[i][done[i]..][..depth], worlds[i].skill));
         }
         let drafts = planner.plan(&Vec::from_iter(&guessers));
         for (i, draft) in drafts.iter().enumerate() {

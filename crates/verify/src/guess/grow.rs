@@ -72,8 +72,11 @@ impl Guesser {
             return;
         }
         path.reverse();
+        // A probe shows whether the drafter is right without spending a row on it.
+        let start =
+            self.cursor().filter(|_| self.speculation.width.is_some() || self.trust() > 0.5);
         let (reach, cursor) =
-            grown.last().map_or((1.0, self.cursor()), |guess| (guess.chance, guess.cursor));
+            grown.last().map_or((1.0, start), |guess| (guess.chance, guess.cursor));
         let evidence = self.evidence(&path, cursor);
         let chances = self.calibration.chances(&evidence);
         let only = evidence.favourite().filter(|_| self.speculation.is_plain_chain());

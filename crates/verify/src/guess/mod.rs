@@ -102,7 +102,8 @@ impl Guesser {
             previous: None,
             lookup_record: 0.5,
             lattice_record: 0.5,
-            misses: 0,
+            // Where it could be skipped, a drafter starts on trial.
+            misses: if speculation.width.is_none() { 2 } else { 0 },
         }
     }
 
@@ -183,7 +184,7 @@ impl Guesser {
     }
 
     /// How far to believe the drafter, from 1 down. One that was trained for another model misses
-    /// every token, and is found out in four.
+    /// every token, and is found out in three.
     pub(crate) fn trust(&self) -> f32 {
         1.0 / (1.0 + 0.03 * 3_f32.powi(self.misses))
     }

@@ -9,7 +9,7 @@ use crate::mean::Mean;
 const HOPE: f32 = 0.8;
 const DEEPEST: usize = 32;
 /// The share of the tokens that each kind of probe may lose.
-const PROBING: f32 = 0.003;
+const PROBING: f32 = 0.002;
 
 /// A mean over the last few steps.
 pub(super) fn recent(guess: f32) -> Mean {
