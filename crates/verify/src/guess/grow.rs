@@ -40,6 +40,11 @@ pub(crate) struct Guess {
     cursor: Cursor,
 }
 
+/// The tokens that a tree of `guesses` should yield.
+pub(crate) fn expected(guesses: &[Guess]) -> f32 {
+    1.0 + guesses.iter().map(|guess| guess.chance).sum::<f32>()
+}
+
 /// What bounds a tree.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Growth {
@@ -73,13 +78,12 @@ impl Guesser {
         }
         path.reverse();
         // A probe shows whether the drafter is right without spending a row on it.
-        let start =
-            self.cursor().filter(|_| self.speculation.width.is_some() || self.trust() > 0.5);
+        let start = self.cursor().filter(|_| self.speculation.width.is_some() || self.is_trusted());
         let (reach, cursor) =
             grown.last().map_or((1.0, start), |guess| (guess.chance, guess.cursor));
         let evidence = self.evidence(&path, cursor);
         let chances = self.calibration.chances(&evidence);
-        let only = evidence.favourite().filter(|_| self.speculation.is_plain_chain());
+        let only = if self.speculation.is_plain_chain() { evidence.favourite() } else { None };
         for (candidate, chance) in evidence.candidates.iter().zip(chances) {
             let chance = reach * chance;
             if only.map_or(chance >= growth.least_chance, |token| token == candidate.token) {
@@ -108,7 +112,7 @@ impl Guesser {
         Draft {
             tree,
             sources: guesses.iter().map(|guess| guess.source).collect(),
-            expected: 1.0 + guesses.iter().map(|guess| guess.chance).sum::<f32>(),
+            expected: expected(guesses),
         }
     }
 }

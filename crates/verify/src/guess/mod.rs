@@ -8,7 +8,7 @@ mod shortlist;
 pub(crate) use self::calibration::Calibration;
 use self::calibration::{Candidate, Evidence};
 pub use self::grow::{Draft, Source};
-pub(crate) use self::grow::{Growth, Guess};
+pub(crate) use self::grow::{Growth, Guess, expected};
 use self::lookup::Lookup;
 use self::shortlist::Coverage;
 pub use self::shortlist::Shortlist;
@@ -187,6 +187,10 @@ impl Guesser {
     /// every token, and is found out in three.
     pub(crate) fn trust(&self) -> f32 {
         1.0 / (1.0 + 0.03 * 3_f32.powi(self.misses))
+    }
+
+    pub(crate) fn is_trusted(&self) -> bool {
+        self.trust() > 0.5
     }
 
     /// What the drafters say of the token after the anchor and then `path`.

@@ -1,7 +1,7 @@
 //! Sharing one pass's rows among sequences.
 
 use super::costs::Curve;
-use crate::guess::{Growth, Guess};
+use crate::guess::{Growth, Guess, expected};
 use crate::{Guesser, Planner};
 
 /// Tokens that are easy now would be easy in the next step too, so a step that promises more than the
@@ -41,7 +41,7 @@ impl Market {
 
     /// The tokens that one sequence's tree should yield, and those less its share of the cost.
     pub(super) fn value(&self, guesses: &[Guess]) -> (f32, f32) {
-        let expected = 1.0 + guesses.iter().map(|guess| guess.chance).sum::<f32>();
+        let expected = expected(guesses);
         (expected, expected - self.cost(self.sequences * guesses.len() as f32) / self.sequences)
     }
 

@@ -155,7 +155,7 @@ impl Planner {
             // A run of misses already counts against the drafter, for as long as it lasts.
             if let Some(&(confidence, before)) = self.step.undrafted.get(index)
                 && guesser.has_fresh_lattice()
-                && guesser.trust() > 0.5
+                && guesser.is_trusted()
             {
                 self.gate.gains[confidence].add(surplus - before);
                 self.gate.record_depths(guesses, self.step.depth, market.row_cost());
