@@ -1,6 +1,6 @@
 //! The operations.
 
-use blockdraft_kv::Move;
+use blockdraft_kv::{Move, PAGE_LEN};
 use blockdraft_quant::MatrixSource;
 use blockdraft_verify::{Lattice, Sampler, Shortlist, Step, Tree};
 
@@ -46,6 +46,8 @@ pub trait Backend: Sized + Send + 'static {
     fn write(&mut self, out: &mut Self::Buffer, values: &[f32], columns: usize) -> Result<()>;
     /// Copies a buffer to the host.
     fn read(&mut self, x: &Self::Buffer) -> Result<Vec<f32>>;
+    /// Copies one of its rows to the host.
+    fn read_row(&mut self, x: &Self::Buffer, row: usize) -> Result<Vec<f32>>;
 
     /// Sets `batch` to `layout`, and makes `kv` hold the pages that it names.
     fn prepare(
@@ -193,6 +195,12 @@ pub trait Backend: Sized + Send + 'static {
     ) -> Result<()>;
     /// Copies slots in every layer, in order.
     fn move_slots(&mut self, kv: &mut Self::Kv, moves: &[Move]) -> Result<()>;
+    /// Copies the first of two pages to the second.
+    fn copy_page(&mut self, kv: &mut Self::Kv, pages: [u32; 2]) -> Result<()> {
+        let [from, to] = pages.map(|page| page as usize * PAGE_LEN);
+        let moves = (0..PAGE_LEN).map(|slot| Move { from: from + slot, to: to + slot });
+        self.move_slots(kv, &Vec::from_iter(moves))
+    }
 
     /// Recurrent state that holds no sequences yet. That of a sequence with nothing committed is zero.
     fn state(&mut self, shape: StateShape) -> Result<Self::State>;
@@ -216,6 +224,9 @@ pub trait Backend: Sized + Send + 'static {
         sequence: usize,
         path: &[usize],
     ) -> Result<()>;
+
+    /// Gives sequence `to` the committed state of `from`, which has had a pass.
+    fn copy_state(&mut self, state: &mut Self::State, from: usize, to: usize) -> Result<()>;
 
     /// Convolves each sequence's rows, which form a chain. Rows before the first count as zero.
     fn convolve(

@@ -87,6 +87,10 @@ impl Backend for Reference {
         Ok(x.values().to_vec())
     }
 
+    fn read_row(&mut self, x: &Buffer, row: usize) -> Result<Vec<f32>> {
+        Ok(x.row(row).to_vec())
+    }
+
     fn prepare(&mut self, batch: &mut Layout, layout: &Layout, kv: &mut Kv) -> Result<()> {
         batch.clone_from(layout);
         kv.slots.resize(
@@ -299,6 +303,11 @@ impl Backend for Reference {
         batch: &Self::Batch,
     ) -> Result<()> {
         state.delta_net((Isa::best(), &one_thread()?), out, inputs, (weights, layer), batch);
+        Ok(())
+    }
+
+    fn copy_state(&mut self, state: &mut Self::State, from: usize, to: usize) -> Result<()> {
+        state.copy(from, to);
         Ok(())
     }
 

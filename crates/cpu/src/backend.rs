@@ -100,6 +100,10 @@ impl Backend for Cpu {
         self.timed("copy", |_| x.values().to_vec())
     }
 
+    fn read_row(&mut self, x: &Buffer, row: usize) -> Result<Vec<f32>> {
+        Ok(x.row(row).to_vec())
+    }
+
     fn prepare(&mut self, batch: &mut Layout, layout: &Layout, kv: &mut Kv) -> Result<()> {
         batch.clone_from(layout);
         self.timed("prepare", |_| kv.grow(layout.pages()))?
@@ -292,6 +296,10 @@ impl Backend for Cpu {
         self.timed("move_slots", |_| moves.iter().for_each(|&copy| kv.copy_slot(copy)))
     }
 
+    fn copy_page(&mut self, kv: &mut Kv, pages: [u32; 2]) -> Result<()> {
+        self.timed("copy", |_| kv.copy_page(pages))
+    }
+
     fn state(&mut self, shape: StateShape) -> Result<Self::State> {
         Ok(host::State::new(shape))
     }
@@ -312,6 +320,11 @@ impl Backend for Cpu {
         self.timed("delta_net", |cpu| {
             state.delta_net((cpu.isa, &cpu.pool), out, inputs, (weights, layer), batch)
         })
+    }
+
+    fn copy_state(&mut self, state: &mut Self::State, from: usize, to: usize) -> Result<()> {
+        state.copy(from, to);
+        Ok(())
     }
 
     fn commit_state(

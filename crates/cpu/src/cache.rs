@@ -162,6 +162,12 @@ impl Kv {
         }
     }
 
+    pub(crate) fn copy_page(&mut self, pages: [u32; 2]) {
+        let pages = self.pages.get_disjoint_mut(pages.map(|page| page as usize));
+        let [from, to] = pages.expect("two pages that the cache holds");
+        to.copy_from_slice(from);
+    }
+
     pub(crate) fn copy_slot(&mut self, Move { from, to }: Move) {
         let KvShape { layers, heads, head_dim, format, .. } = self.shape;
         let is_quantized = matches!(format, KvFormat::Q8_0 | KvFormat::Q4_0);

@@ -47,8 +47,8 @@ impl Backend for DryCpu {
     type Vector = usize;
     type Buffer = Shape;
     type Kv = (KvShape, usize);
-    /// With the bytes of the state and of the notes.
-    type State = (StateShape, [usize; 2]);
+    /// With the bytes of all states, and of each sequence's notes.
+    type State = (StateShape, usize, Vec<usize>);
     /// Rows, and picked rows.
     type Batch = (usize, usize);
 
@@ -76,7 +76,7 @@ impl Backend for DryCpu {
     }
 
     fn state(&mut self, shape: StateShape) -> Result<Self::State> {
-        Ok((shape, [0; 2]))
+        Ok((shape, 0, Vec::new()))
     }
 
     fn write(&mut self, out: &mut Shape, values: &[f32], columns: usize) -> Result<()> {
@@ -85,6 +85,10 @@ impl Backend for DryCpu {
 
     fn read(&mut self, x: &Shape) -> Result<Vec<f32>> {
         Ok(vec![0.0; x.rows * x.columns])
+    }
+
+    fn read_row(&mut self, x: &Shape, _: usize) -> Result<Vec<f32>> {
+        Ok(vec![0.0; x.columns])
     }
 
     fn prepare(
@@ -98,19 +102,25 @@ impl Backend for DryCpu {
         Ok(())
     }
 
-    fn prepare_state(
+    fn prepare_state(&mut self, state: &mut Self::State, layout: &Layout) -> Result<()> {
+        for segment in layout.segments() {
+            self.copy_state(state, 0, segment.sequence)?;
+            let (shape, _, notes) = state;
+            let rows = segment.tree.width() * if segment.is_kept { 1 } else { shape.layers };
+            notes.resize(notes.len().max(segment.sequence + 1), 0);
+            let bytes = 4 * rows * shape.note_len();
+            grow(&mut self.usage.scratch, &mut notes[segment.sequence], bytes);
+        }
+        Ok(())
+    }
+
+    fn copy_state(
         &mut self,
-        (shape, [state, notes]): &mut Self::State,
-        layout: &Layout,
+        (shape, held, _): &mut Self::State,
+        _: usize,
+        to: usize,
     ) -> Result<()> {
-        let sequences =
-            layout.segments().iter().map(|segment| segment.sequence + 1).max().unwrap_or(0);
-        grow(&mut self.usage.state, state, 4 * sequences * shape.layers * shape.state_len());
-        let noted = layout
-            .segments()
-            .iter()
-            .map(|segment| segment.tree.width() * if segment.is_kept { 1 } else { shape.layers });
-        grow(&mut self.usage.scratch, notes, 4 * noted.sum::<usize>() * shape.note_len());
+        grow(&mut self.usage.state, held, 4 * (to + 1) * shape.layers * shape.state_len());
         Ok(())
     }
 

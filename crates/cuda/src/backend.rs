@@ -116,7 +116,13 @@ impl Backend for Cuda {
 
     fn read(&mut self, x: &Buffer) -> Result<Vec<f32>> {
         self.queue.finish()?;
-        x.values.read(x.rows * x.columns)
+        x.values.read(0, x.rows * x.columns)
+    }
+
+    fn read_row(&mut self, x: &Buffer, row: usize) -> Result<Vec<f32>> {
+        assert!(row < x.rows, "row {row} of {}", x.rows);
+        self.queue.finish()?;
+        x.values.read(row * x.columns, x.columns)
     }
 
     fn prepare(&mut self, batch: &mut Batch, layout: &Layout, kv: &mut Kv) -> Result<()> {
@@ -343,6 +349,11 @@ impl Backend for Cuda {
         self.launch_moves(kv, moves)
     }
 
+    fn copy_page(&mut self, kv: &mut Kv, pages: [u32; 2]) -> Result<()> {
+        let [from, to] = pages.map(|page| kv.pages[page as usize]);
+        self.queue.copy(from, to, kv.page_bytes())
+    }
+
     fn state(&mut self, shape: StateShape) -> Result<Self::State> {
         State::new(shape)
     }
@@ -361,6 +372,10 @@ impl Backend for Cuda {
         batch: &Self::Batch,
     ) -> Result<()> {
         self.launch_delta_net(out, inputs, weights, (state, layer), batch)
+    }
+
+    fn copy_state(&mut self, state: &mut Self::State, from: usize, to: usize) -> Result<()> {
+        state.copy(&mut self.queue, from, to)
     }
 
     fn commit_state(

@@ -57,8 +57,12 @@ impl Kv {
         Ok(Kv { shape, first_layer, slabs: Vec::new(), pages: Vec::new() })
     }
 
+    pub(crate) fn page_bytes(&self) -> usize {
+        PAGE_LEN * self.shape.slot_bytes()
+    }
+
     pub(crate) fn grow(&mut self, device: &Arc<Device>, pages: usize) -> Result<()> {
-        let page_bytes = PAGE_LEN * self.shape.slot_bytes();
+        let page_bytes = self.page_bytes();
         while self.pages.len() < pages {
             let count = (SLAB_BYTES / page_bytes).clamp(1, MOST_SLAB_PAGES);
             let slab = Memory::new(device, count * page_bytes, Purpose::Cache)?;

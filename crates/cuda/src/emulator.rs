@@ -65,7 +65,7 @@ mod tests {
         edit(&mut args);
         queue.launch(Kernel::new("faults", "reverse_with_fault"), grid, args)?;
         queue.finish()?;
-        Ok(to.read::<u32>(64)? == Vec::from_iter((0..64).rev()))
+        Ok(to.read::<u32>(0, 64)? == Vec::from_iter((0..64).rev()))
     }
 
     #[test]

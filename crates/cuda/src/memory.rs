@@ -116,14 +116,14 @@ impl Memory {
     }
 
     /// Copies to the host at once, ahead of any queued launch.
-    pub(crate) fn read<T: Pod>(&self, count: usize) -> Result<Vec<T>> {
-        assert!(count * size_of::<T>() <= self.len, "a read past {} bytes", self.len);
+    pub(crate) fn read<T: Pod>(&self, first: usize, count: usize) -> Result<Vec<T>> {
+        assert!((first + count) * size_of::<T>() <= self.len, "a read past {} bytes", self.len);
         let mut values = vec![T::zeroed(); count];
         if let Some(device) = self.on_card().filter(|_| count > 0) {
             device.bind()?;
+            let address = self.address + (first * size_of::<T>()) as u64;
             // SAFETY: the range was checked, and `values` outlives the wait.
-            let started =
-                unsafe { result::memcpy_dtoh_async(&mut values, self.address, device.stream) };
+            let started = unsafe { result::memcpy_dtoh_async(&mut values, address, device.stream) };
             started.to("copy from the card").and(device.synchronize())?;
         }
         Ok(values)

@@ -60,21 +60,32 @@ impl State {
         Ok(State { shape, sequences: Vec::new(), tables: Memory::default(), args })
     }
 
+    fn bytes(&self) -> usize {
+        4 * self.shape.layers * self.shape.state_len()
+    }
+
+    fn make_room_for(&mut self, queue: &Queue, sequence: usize) -> Result<()> {
+        while self.sequences.len() <= sequence {
+            let state = Memory::new(&queue.device, self.bytes(), Purpose::State)?;
+            self.sequences.push(Sequence {
+                state,
+                notes: Memory::default(),
+                run: DeltaRun::zeroed(),
+            });
+        }
+        Ok(())
+    }
+
+    pub(crate) fn copy(&mut self, queue: &mut Queue, from: usize, to: usize) -> Result<()> {
+        self.make_room_for(queue, to)?;
+        let [from, to] = [from, to].map(|sequence| self.sequences[sequence].state.address());
+        queue.copy(from, to, self.bytes())
+    }
+
     pub(crate) fn prepare(&mut self, queue: &mut Queue, layout: &Layout) -> Result<()> {
-        let (shape, mut runs, mut steps) = (&self.shape, Vec::new(), Vec::new());
+        let (shape, mut runs, mut steps) = (self.shape, Vec::new(), Vec::new());
         for segment in layout.segments() {
-            while self.sequences.len() <= segment.sequence {
-                let state = Memory::new(
-                    &queue.device,
-                    4 * shape.layers * shape.state_len(),
-                    Purpose::State,
-                )?;
-                self.sequences.push(Sequence {
-                    state,
-                    notes: Memory::default(),
-                    run: DeltaRun::zeroed(),
-                });
-            }
+            self.make_room_for(queue, segment.sequence)?;
             let (sequence, paths, first_step) = (
                 &mut self.sequences[segment.sequence],
                 paths_to_leaves(&segment.tree),

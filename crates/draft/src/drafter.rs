@@ -81,6 +81,16 @@ pub trait Drafter<B: Backend>: Send {
     ) -> Result<()>;
     /// Keeps at most the first `len` positions of a sequence, and returns how many it kept.
     fn truncate(&mut self, sequence: usize, len: usize) -> usize;
+    /// Whether [`truncate`](Self::truncate) could go back to `len` positions.
+    fn can_go_back(&self, sequence: usize, len: usize) -> bool;
+    /// Makes sequence `to` a copy of `from`.
+    fn fork(&mut self, b: &mut B, from: usize, to: usize) -> Result<()>;
+    /// Asks it to hold on to this many of the latest positions, even outside its window.
+    fn retain(&mut self, _positions: usize) {}
+    /// How many of the latest positions it holds on to, if it frees older ones.
+    fn retained(&self) -> Option<usize> {
+        None
+    }
     /// A lattice of at most `depth` positions after each anchor.
     fn draft(
         &mut self,

@@ -80,6 +80,21 @@ impl<B: Backend> Drafter<B> for ModelDrafter<B> {
         kept + waiting.len()
     }
 
+    fn can_go_back(&self, sequence: usize, len: usize) -> bool {
+        self.model.can_go_back(sequence, len)
+    }
+
+    fn fork(&mut self, b: &mut B, from: usize, to: usize) -> Result<()> {
+        self.sequences.resize_with(self.sequences.len().max(from.max(to) + 1), Default::default);
+        self.model.fork(b, from, to)?;
+        self.sequences[to] = self.sequences[from].clone();
+        Ok(())
+    }
+
+    fn retained(&self) -> Option<usize> {
+        self.model.config().reach()
+    }
+
     /// Runs the whole chain again for each position, which costs little more than its last token
     /// and leaves nothing to take back, even from a recurrent model.
     fn draft(

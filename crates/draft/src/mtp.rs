@@ -190,6 +190,25 @@ impl<B: Backend> Drafter<B> for Mtp<B> {
         if *has_tokens { held } else { self.pass.cache.truncate(sequence, 0) }
     }
 
+    fn can_go_back(&self, sequence: usize, len: usize) -> bool {
+        len > self.pass.cache.len(sequence)
+    }
+
+    fn retained(&self) -> Option<usize> {
+        Some(0)
+    }
+
+    fn fork(&mut self, b: &mut B, from: usize, to: usize) -> Result<()> {
+        self.pass.cache.fork(from, to);
+        self.newest.resize_with(self.newest.len().max(from.max(to) + 1), Default::default);
+        let [from, to] = self.newest.get_disjoint_mut([from, to]).expect("two sequences");
+        to.0 = from.0;
+        if from.0 {
+            b.copy_columns(&mut to.1, &from.1, 0, 1)?;
+        }
+        Ok(())
+    }
+
     fn draft(
         &mut self,
         b: &mut B,

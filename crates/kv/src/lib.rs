@@ -2,7 +2,8 @@
 //!
 //! A *slot* holds one position, and a page is [`PAGE_LEN`] slots. The nodes of a draft tree are
 //! written to the slots just past a sequence's end, in node order. Committing a path moves its few
-//! nodes down to close the gaps, and never touches the context.
+//! nodes down to close the gaps, and never touches the context. Sequences with a common start share
+//! its pages, and one that is about to write in a shared page takes a copy first.
 //!
 //! ```
 #![doc = include_str!("../examples/commit.rs")]
@@ -15,7 +16,8 @@ pub const PAGE_LEN: usize = 32;
 #[derive(Debug, Default)]
 pub struct PagePool {
     free: Vec<u32>,
-    created: u32,
+    /// How many tables hold each page.
+    holders: Vec<u32>,
 }
 
 impl PagePool {
@@ -26,7 +28,7 @@ impl PagePool {
 
     /// The number of pages that storage must hold: every page number is below it.
     pub fn pages(&self) -> usize {
-        self.created as usize
+        self.holders.len()
     }
 
     /// The number of pages that tables hold now.
@@ -35,10 +37,19 @@ impl PagePool {
     }
 
     fn take(&mut self) -> u32 {
-        self.free.pop().unwrap_or_else(|| {
-            self.created += 1;
-            self.created - 1
-        })
+        let page = self.free.pop().unwrap_or_else(|| {
+            self.holders.push(0);
+            self.holders.len() as u32 - 1
+        });
+        self.holders[page as usize] = 1;
+        page
+    }
+
+    fn give_back(&mut self, pages: impl IntoIterator<Item = u32>) {
+        for page in pages {
+            self.holders[page as usize] -= 1;
+            self.free.extend((self.holders[page as usize] == 0).then_some(page));
+        }
     }
 }
 
@@ -86,11 +97,26 @@ impl BlockTable {
         self.pages[index / PAGE_LEN] as usize * PAGE_LEN + index % PAGE_LEN
     }
 
-    /// Makes room for a tree of `nodes` nodes.
-    pub fn reserve(&mut self, pool: &mut PagePool, nodes: usize) {
+    /// Makes room for a tree of `nodes` nodes. If the last page was shared, the table moves to another,
+    /// and this returns the numbers of the two: storage must copy the first to the second.
+    pub fn reserve(&mut self, pool: &mut PagePool, nodes: usize) -> Option<[u32; 2]> {
+        let last = self.pages.get_mut(self.len / PAGE_LEN);
+        let copy = last.filter(|page| pool.holders[**page as usize] > 1).map(|page| {
+            let shared = std::mem::replace(page, pool.take());
+            pool.give_back([shared]);
+            [shared, *page]
+        });
         while self.pages.len() * PAGE_LEN < self.len + nodes {
             self.pages.push(pool.take());
         }
+        copy
+    }
+
+    /// Another table with the same committed positions, in the same pages.
+    pub fn fork(&self, pool: &mut PagePool) -> BlockTable {
+        let pages = self.pages[..self.len.div_ceil(PAGE_LEN)].to_vec();
+        pages[self.released..].iter().for_each(|&page| pool.holders[page as usize] += 1);
+        BlockTable { pages, ..*self }
     }
 
     /// Appends the nodes of `path`, whose indices must rise, and drops the rest of the tree.
@@ -110,7 +136,7 @@ impl BlockTable {
     /// Frees the pages that lie wholly before `position`, which a sliding window has left behind.
     pub fn release_before(&mut self, pool: &mut PagePool, position: usize) {
         let end = self.released.max(position.min(self.len) / PAGE_LEN);
-        pool.free.extend(&self.pages[self.released..end]);
+        pool.give_back(self.pages[self.released..end].iter().copied());
         self.released = end;
     }
 
@@ -125,7 +151,7 @@ impl BlockTable {
         self.len = self.len.min(len);
         assert!(self.len == 0 || self.len >= self.first_held(), "position {len} was released");
         let kept = self.len.div_ceil(PAGE_LEN);
-        pool.free.extend(self.pages.drain(kept.max(self.released)..).rev());
+        pool.give_back(self.pages.drain(kept.max(self.released)..).rev());
         self.pages.truncate(kept);
         self.released = self.released.min(kept);
     }

@@ -10,16 +10,23 @@ proptest! {
     #[test]
     fn sequences_that_share_a_pool_keep_exactly_their_paths(
         steps in prop::collection::vec(
-            (0..3usize, prop::collection::vec(any::<bool>(), 1..50), prop::option::weighted(0.2, 0..200usize)),
+            (0..3usize, prop::collection::vec(any::<bool>(), 1..50), prop::option::weighted(0.2, 0..200usize), prop::option::weighted(0.3, 0..3usize)),
             1..40,
         )
     ) {
         let (mut pool, mut storage) = (PagePool::new(), Vec::new());
         let mut sequences: [(BlockTable, Vec<(usize, usize)>); 3] = Default::default();
-        for (step, (sequence, kept, cut)) in steps.into_iter().enumerate() {
+        for (step, (sequence, kept, cut, source)) in steps.into_iter().enumerate() {
+            if let Some(source) = source {
+                let fork = (sequences[source].0.fork(&mut pool), sequences[source].1.clone());
+                std::mem::replace(&mut sequences[sequence], fork).0.truncate(&mut pool, 0);
+            }
             let (table, expected) = &mut sequences[sequence];
-            table.reserve(&mut pool, kept.len());
+            let copy = table.reserve(&mut pool, kept.len());
             storage.resize(pool.pages() * PAGE_LEN, (0, 0));
+            if let Some([from, to]) = copy.map(|pages| pages.map(|page| page as usize * PAGE_LEN)) {
+                storage.copy_within(from..from + PAGE_LEN, to);
+            }
             (0..kept.len()).for_each(|node| storage[table.slot(table.len() + node)] = (step, node));
             let path: Vec<usize> = (0..kept.len()).filter(|&node| kept[node]).collect();
             let moves = table.commit(&path);

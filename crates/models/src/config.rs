@@ -61,6 +61,21 @@ pub struct ModelConfig {
 }
 
 impl ModelConfig {
+    /// Whether its architecture's vision tower is supported.
+    pub fn takes_images(&self) -> bool {
+        matches!(self.architecture, Architecture::Glimmer(_))
+    }
+
+    /// How many of the latest positions its caches keep in full, unless that is all: the size of its
+    /// sliding window, or 0 if it has recurrent layers.
+    pub fn reach(&self) -> Option<usize> {
+        match self.architecture {
+            Architecture::Glimmer(settings) => Some(settings.window),
+            Architecture::Qwen35(_) => Some(0),
+            Architecture::Llama | Architecture::Qwen3 => None,
+        }
+    }
+
     /// Reads the settings of a checkpoint, and refuses any that no architecture here implements.
     pub fn read(checkpoint: &Checkpoint) -> Result<ModelConfig> {
         let (names, top) = (Names::of(checkpoint), checkpoint.config()?);

@@ -85,12 +85,28 @@ impl<B: Backend> Memory<B> {
             .map_or(Ok(()), |state| b.commit_state(state, sequence, path))?)
     }
 
-    pub(crate) fn truncate(&mut self, sequence: usize, len: usize) -> usize {
+    pub(crate) fn can_go_back(&self, sequence: usize, len: usize) -> bool {
         // Recurrent state cannot go back, and a kept tree that was never committed has moved it on.
-        let is_ahead = self.kept.get_mut(sequence).is_some_and(std::mem::take)
-            || len < self.full.cache.len(sequence);
-        let len = if self.state.is_some() && is_ahead { 0 } else { len };
+        let is_ahead =
+            self.kept.get(sequence) == Some(&true) || len < self.full.cache.len(sequence);
+        !(self.state.is_some() && is_ahead)
+            && self.windowed.iter().all(|pass| pass.cache.can_go_back(sequence, len))
+    }
+
+    pub(crate) fn truncate(&mut self, sequence: usize, len: usize) -> usize {
+        let len = if self.can_go_back(sequence, len) { len } else { 0 };
+        self.kept.get_mut(sequence).map(std::mem::take);
         self.passes().fold(len, |len, pass| pass.cache.truncate(sequence, len))
+    }
+
+    pub(crate) fn fork(&mut self, b: &mut B, from: usize, to: usize) -> Result<()> {
+        assert!(from != to, "sequence {to} cannot be forked into itself");
+        self.truncate(to, 0);
+        if let Some(state) = self.state.as_mut().filter(|_| self.full.cache.len(from) > 0) {
+            b.copy_state(state, from, to)?;
+        }
+        self.passes().for_each(|pass| pass.cache.fork(from, to));
+        Ok(())
     }
 
     pub(crate) fn cache_bytes(&self) -> usize {

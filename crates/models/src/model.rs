@@ -1,6 +1,6 @@
 //! A loaded target: its weights, its cache and its one forward pass.
 
-use blockdraft_backend::{Backend, Norm, Rotation};
+use blockdraft_backend::{Backend, Norm, Paged, Rotation};
 use blockdraft_formats::Checkpoint;
 use blockdraft_verify::{Shortlist, Tree};
 
@@ -250,6 +250,11 @@ impl<B: Backend> Model<B> {
         Ok(logits)
     }
 
+    /// Those that the last pass returned.
+    pub fn logits(&self) -> &B::Buffer {
+        &self.buffers.logits
+    }
+
     /// Keeps the nodes of `path`, which starts at the root, from a sequence's last tree.
     pub fn commit(&mut self, b: &mut B, sequence: usize, path: &[usize]) -> Result<()> {
         self.memory.commit(b, sequence, path)
@@ -259,6 +264,21 @@ impl<B: Backend> Model<B> {
     /// none if it would have to rewind a recurrent layer, or a window by more than a few positions.
     pub fn truncate(&mut self, sequence: usize, len: usize) -> usize {
         self.memory.truncate(sequence, len)
+    }
+
+    /// Whether [`truncate`](Self::truncate) could go back to `len` positions.
+    pub fn can_go_back(&self, sequence: usize, len: usize) -> bool {
+        self.memory.can_go_back(sequence, len)
+    }
+
+    /// Makes sequence `to` a copy of what is committed of `from`. The two share their pages.
+    pub fn fork(&mut self, b: &mut B, from: usize, to: usize) -> Result<()> {
+        self.memory.fork(b, from, to)
+    }
+
+    /// The cache of the layers that see every position.
+    pub fn full_cache(&self) -> &Paged<B> {
+        &self.memory.full.cache
     }
 
     /// The parts that a drafter reads.

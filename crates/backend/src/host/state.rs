@@ -42,6 +42,12 @@ impl State {
         }
     }
 
+    pub fn copy(&mut self, from: usize, to: usize) {
+        self.sequences.resize_with(self.sequences.len().max(to + 1), Sequence::default);
+        let [from, to] = self.sequences.get_disjoint_mut([from, to]).expect("two sequences");
+        to.state.clone_from(&from.state);
+    }
+
     pub fn delta_net<B: Backend<Vector = Vec<f32>>>(
         &mut self,
         (isa, pool): Cores<'_>,

@@ -220,6 +220,25 @@ impl<B: Backend> Drafter<B> for BlockDrafter<B> {
         kept + waiting.len() / row
     }
 
+    fn can_go_back(&self, sequence: usize, len: usize) -> bool {
+        self.pass.cache.can_go_back(sequence, len)
+    }
+
+    fn fork(&mut self, _: &mut B, from: usize, to: usize) -> Result<()> {
+        self.pass.cache.fork(from, to);
+        self.waiting.resize_with(self.waiting.len().max(from.max(to) + 1), Vec::new);
+        self.waiting[to] = self.waiting[from].clone();
+        Ok(())
+    }
+
+    fn retain(&mut self, positions: usize) {
+        self.pass.cache.retain(positions);
+    }
+
+    fn retained(&self) -> Option<usize> {
+        self.pass.cache.retained()
+    }
+
     /// Always runs the whole block, as in training: its rows see each other. Only the output head,
     /// which costs the most, is limited to `depth` rows.
     fn draft(

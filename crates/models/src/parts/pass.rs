@@ -27,7 +27,7 @@ impl<B: Backend> Pass<B> {
     }
 
     pub fn begin(&mut self, b: &mut B, layout: &Layout) -> Result<()> {
-        b.prepare(&mut self.batch, layout, &mut self.cache.storage)?;
+        self.cache.prepare(b, &mut self.batch, layout)?;
         if let Some((rotation, angles)) = &mut self.angles {
             b.rope_angles(angles, rotation, &self.batch)?;
         }

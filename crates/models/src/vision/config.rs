@@ -2,7 +2,6 @@
 
 use blockdraft_formats::{Checkpoint, Fields};
 
-use crate::architectures::Architecture;
 use crate::error::Result;
 use crate::parts::Names;
 use crate::{ModelConfig, ModelError};
@@ -106,7 +105,7 @@ impl VisionConfig {
 
 /// The keys that describe the tower, if there is one of a kind that `target` can use.
 fn tower_keys<'a>(checkpoint: &'a Checkpoint, target: &ModelConfig) -> Result<Fields<'a>> {
-    if !matches!(target.architecture, Architecture::Glimmer(_)) {
+    if !target.takes_images() {
         return Err(ModelError::NoVision { model: target.name.clone() });
     }
     let (top, file) = (checkpoint.config()?, checkpoint.name().to_owned());

@@ -72,6 +72,7 @@ impl Market {
         open.sort_by(|a, b| b.0.total_cmp(&a.0));
 
         let fixed: usize = kept.iter().sum();
+        open.truncate(Planner::MOST_PASS_ROWS.saturating_sub(grown.len() + fixed));
         let rate = self.rate.max(EASE * self.best_rate(fixed, open.iter().map(|guess| guess.0)));
         let cost =
             |count: usize| rate * self.costs.seconds(self.sequences + (fixed + count) as f32);

@@ -62,6 +62,8 @@ struct Step {
 impl Planner {
     /// The most rows that it gives one sequence.
     pub const MOST_ROWS: usize = 48;
+    /// It adds no row to a pass that has this many, which bounds the scratch of a large batch.
+    pub const MOST_PASS_ROWS: usize = 128;
 
     /// A planner with no neural drafter, for a device that computes `row_step` rows for the price of
     /// one. It then keeps to multiples of that, where it can.
