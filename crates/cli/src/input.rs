@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use blockdraft_runtime::{Engine, Message};
 
 /// Far more than any context holds, and little enough to refuse an endless file quickly.
@@ -66,4 +66,28 @@ pub(crate) fn chat_prompt(engine: &Engine, messages: &[Message]) -> Result<Vec<u
         format!("{name} has no chat template; use --raw with `generate` or `bench`")
     })?;
     Ok(engine.tokenizer().encode(&template.render(messages)?))
+}
+
+/// A size, such as 24GiB.
+pub(crate) fn bytes(text: &str) -> Result<usize> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let (unit, number) = (unit.to_ascii_lowercase(), number.trim().parse::<f64>().ok());
+    let power = ["", "k", "m", "g", "t"]
+        .iter()
+        .position(|&prefix| prefix == unit.trim_end_matches('b').trim_end_matches('i'));
+    let (number, power) =
+        number.zip(power).context("it must be a number with a unit, such as 24GiB or 900MB")?;
+    ensure!(number > 0.0, "it must be above 0");
+    let is_decimal = unit.ends_with('b') && !unit.contains('i');
+    Ok((number * f64::powi(if is_decimal { 1000.0 } else { 1024.0 }, power as i32)) as usize)
+}
+
+#[cfg(test)]
+#[test]
+fn sizes_take_binary_and_decimal_units() {
+    let sizes = ["24GiB", "24 GB", "1.5g", "900mb", "4096"].map(|text| bytes(text).unwrap());
+    assert_eq!(sizes, [24 << 30, 24_000_000_000, 3 << 29, 900_000_000, 4096]);
+    assert!(
+        ["", "GiB", "0GB", "-1GB", "24 parsecs", "NaN"].iter().all(|text| bytes(text).is_err())
+    );
 }

@@ -1,6 +1,7 @@
 //! The `blockdraft` command.
 
 mod bundled;
+mod capacity_args;
 mod commands;
 mod drafters;
 mod hub;
@@ -14,7 +15,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use commands::{bench, chat, fit, generate, inspect, perplexity, tokenize};
+use commands::{bench, chat, fit, generate, inspect, perplexity, serve, tokenize};
 
 /// Lossless speculative decoding: the same tokens as plain decoding, sooner.
 #[derive(Parser)]
@@ -30,6 +31,8 @@ enum Command {
     Generate(generate::Args),
     /// Hold a conversation, a line at a time.
     Chat(chat::Args),
+    /// Serve OpenAI's and Anthropic's APIs, and a chat page. The reply flags set the defaults.
+    Serve(serve::Args),
     /// Print the token ids of raw text.
     Tokenize(tokenize::Args),
     /// Describe a checkpoint: its architecture, tensors, types and sizes.
@@ -52,6 +55,7 @@ fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Generate(args) => generate::run(args),
         Command::Chat(args) => chat::run(args),
+        Command::Serve(args) => serve::run(args),
         Command::Tokenize(args) => tokenize::run(args),
         Command::Inspect(args) => inspect::run(args),
         Command::Perplexity(args) => perplexity::run(args),

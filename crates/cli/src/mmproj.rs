@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use blockdraft_runtime::Checkpoint;
+use blockdraft_runtime::{Checkpoint, ModelConfig, has_vision};
 
 /// Opens the file that was named, or else the only one beside a GGUF model. With `None`, the tower
 /// can only be in the model itself.
@@ -14,6 +14,15 @@ pub(crate) fn open(target: &Checkpoint, named: Option<&Path>) -> Result<Option<C
         None => None,
     };
     Ok(path.map(Checkpoint::open).transpose()?)
+}
+
+/// The same without a name, or None if the model has no tower that can be used.
+pub(crate) fn find(target: &Checkpoint) -> Result<Option<Option<Checkpoint>>> {
+    if !ModelConfig::read(target)?.takes_images() {
+        return Ok(None);
+    }
+    Ok(Some(open(target, None)?)
+        .filter(|tower| has_vision(tower.as_ref().unwrap_or(target), target)))
 }
 
 fn beside(model: &Path) -> Result<Option<PathBuf>> {

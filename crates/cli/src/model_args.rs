@@ -6,6 +6,7 @@ use anyhow::Result;
 use blockdraft_runtime::{Checkpoint, Device, Engine, EngineBuilder, Isa, KvFormat, Quantization};
 use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 
+use crate::capacity_args::CapacityArgs;
 use crate::drafters::{self, Choice, Drafter};
 use crate::output::{note, prefill_bar, size};
 use crate::{bundled, hub, mmproj};
@@ -20,12 +21,14 @@ pub(crate) struct ModelArgs {
     /// it, or write NAME+lookup, to add lookup to a drafter [default: auto]
     #[arg(long, value_name = "DRAFTER")]
     draft: Vec<String>,
-    /// The vision tower of a GGUF model, loaded only for --image [default: the one *mmproj*.gguf
+    /// The vision tower of a GGUF model, loaded only to serve or for --image [default: the one *mmproj*.gguf
     /// beside the model]
     #[arg(long, value_name = "FILE")]
     mmproj: Option<PathBuf>,
     #[arg(skip)]
-    needs_vision: bool,
+    vision: Vision,
+    #[arg(skip)]
+    capacity: CapacityArgs,
     /// Quantize float weights on load: none, q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k,
     /// q6_k, iq3_s, iq4_nl, iq4_xs, mxfp4, nvfp4, f16 or bf16 [default: q8_0 for safetensors; a GGUF
     /// stays as it is]
@@ -46,6 +49,21 @@ pub(crate) struct ModelArgs {
     /// CPU kernels: scalar, avx2 or avx512-vnni [default: the fastest that this CPU has]
     #[arg(long)]
     isa: Option<Isa>,
+}
+
+/// Whether to load a vision tower.
+#[derive(Clone, Copy, Default)]
+pub(crate) enum Vision {
+    #[default]
+    No,
+    IfAny,
+    Needed,
+}
+
+impl Vision {
+    pub(crate) fn needed_if(is_needed: bool) -> Self {
+        if is_needed { Vision::Needed } else { Vision::No }
+    }
 }
 
 fn devices() -> impl TypedValueParser<Value = Device> {
@@ -126,8 +144,12 @@ impl ModelArgs {
     }
 
     /// The same flags, for a command that may have images.
-    pub(crate) fn with_vision(self, needs_vision: bool) -> Self {
-        ModelArgs { needs_vision, ..self }
+    pub(crate) fn with_vision(self, vision: Vision) -> Self {
+        ModelArgs { vision, ..self }
+    }
+
+    pub(crate) fn with_capacity(self, capacity: CapacityArgs) -> Self {
+        ModelArgs { capacity, ..self }
     }
 
     pub(crate) fn names_mmproj(&self) -> bool {
@@ -136,8 +158,11 @@ impl ModelArgs {
 
     pub(crate) fn open(&self) -> Result<Files> {
         let (choice, target) = (Choice::of(&self.draft)?, hub::open(&self.model)?);
-        let tower =
-            self.needs_vision.then(|| mmproj::open(&target, self.mmproj.as_deref())).transpose()?;
+        let tower = match (self.vision, self.mmproj.as_deref()) {
+            (Vision::No, _) => None,
+            (Vision::IfAny, None) => mmproj::find(&target)?,
+            (_, named) => Some(mmproj::open(&target, named)?),
+        };
         Ok(Files {
             drafter: drafters::open(choice.neural, &target)?,
             lookup: choice.lookup,
@@ -159,7 +184,7 @@ impl ModelArgs {
         if let Some(threads) = self.threads {
             builder = builder.threads(threads);
         }
-        builder.device(self.device).isa(self.isa.unwrap_or_else(Isa::best))
+        self.capacity.apply(builder).device(self.device).isa(self.isa.unwrap_or_else(Isa::best))
     }
 
     pub(crate) fn load(&self) -> Result<Loaded> {
@@ -192,7 +217,9 @@ impl ModelArgs {
                 engine.config().context
             ));
         }
-        if engine.context() < engine.config().context && self.context.is_none() {
+        if engine.context() < engine.config().context
+            && self.context.or(self.capacity.cache_tokens).is_none()
+        {
             note(format_args!(
                 "context: {} tokens, which is what fits in memory",
                 engine.context()

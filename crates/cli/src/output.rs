@@ -93,14 +93,7 @@ fn reply_json(engine: &Engine, request: &Request, reply: &Reply, drafters: &[Str
         "kernel_launches": reply.kernel_launches,
         "prefill_tokens_per_second": reply.prefill_rate(),
         "decode_tokens_per_second": reply.decode_rate(),
-        "speculation": {
-            "drafters": drafters,
-            "steps": reply.steps,
-            "tau": reply.tau(),
-            "mean_width": reply.mean_width(),
-            "draft_ms": reply.draft_ms(),
-            "verify_ms": reply.verify_ms(),
-        },
+        "speculation": reply.speculation_json(drafters),
     });
     if request.trace {
         let steps = reply.trace.iter().map(|step| {

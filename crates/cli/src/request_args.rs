@@ -5,7 +5,7 @@ use blockdraft_runtime::{Request, Sampling, Shape};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use crate::Usage;
-use crate::model_args::{Loaded, ModelArgs};
+use crate::model_args::Loaded;
 use crate::output::note;
 
 #[derive(clap::Args)]
@@ -79,10 +79,18 @@ pub(crate) fn width(text: &str) -> Result<Width> {
 }
 
 impl RequestArgs {
+    /// A flag that was given, and means nothing to a server.
+    pub(crate) fn only_for_one_reply(&self) -> Option<&'static str> {
+        self.reply.seed.map(|_| "--seed").or(self.trace.then_some("--trace"))
+    }
+
     /// Loads the model, says how it will speculate, and returns a request that lacks only its prompt.
-    pub(crate) fn prepare(self, model: &ModelArgs) -> Result<(Loaded, Request)> {
+    pub(crate) fn prepare(
+        self,
+        load: impl FnOnce() -> Result<Loaded>,
+    ) -> Result<(Loaded, Request)> {
         self.reply.validate()?;
-        let loaded = model.load()?;
+        let loaded = load()?;
         let mut request = self.reply.request(loaded.engine.recommended_sampling());
         request.width = self.width.0.filter(|_| !loaded.drafters.is_empty());
         (request.shape, request.trace) = (Some(self.shape), self.trace);

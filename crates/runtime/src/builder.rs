@@ -1,5 +1,7 @@
 //! Loading an engine.
 
+use std::sync::Arc;
+
 use blockdraft_backend::{Backend, KvFormat};
 use blockdraft_cpu::{Cpu, DryCpu, Isa};
 use blockdraft_cuda::Cuda;
@@ -11,12 +13,17 @@ use blockdraft_verify::Sampling;
 
 use crate::decoder::{Decode, Decoder, Source};
 use crate::error::Result;
-use crate::fit::{CUDA_CONTEXT_BYTES, host_budget};
+use crate::fit::{CUDA_CONTEXT_BYTES, Sequences, host_budget};
 use crate::image_prompt::ImageMarkup;
-use crate::{Device, Engine, Error, MemoryPlan};
+use crate::{Capacity, Device, Engine, Error, Intake, MemoryPlan};
 
 /// A model that has no room for this many tokens is refused, unless fewer are asked for.
 const LEAST_CONTEXT: usize = 1024;
+/// By default the cache holds at most this many whole contexts.
+const MOST_CONTEXTS: usize = 8;
+
+/// The most tokens that fit, and the plan that says so.
+type Fitting = (usize, MemoryPlan);
 
 /// The settings of an [`Engine`] that are fixed when it loads.
 #[must_use]
@@ -28,6 +35,8 @@ pub struct EngineBuilder<'a> {
     tower: Option<&'a Checkpoint>,
     options: LoadOptions,
     context: Option<usize>,
+    sequences: Sequences,
+    cache_tokens: Option<usize>,
     threads: Option<usize>,
     isa: Isa,
     device: Device,
@@ -42,6 +51,8 @@ impl<'a> EngineBuilder<'a> {
             tower: None,
             options: LoadOptions::default(),
             context: None,
+            sequences: Sequences { parallel: 1, checkpoints: 0 },
+            cache_tokens: None,
             threads: None,
             isa: Isa::best(),
             device: Device::Auto,
@@ -92,6 +103,24 @@ impl<'a> EngineBuilder<'a> {
         EngineBuilder { context: Some(tokens), ..self }
     }
 
+    /// The requests that a [`Scheduler`](crate::Scheduler) runs at once. The default is 1.
+    pub fn parallel(mut self, requests: usize) -> Self {
+        self.sequences.parallel = requests.max(1);
+        self
+    }
+
+    /// The texts that the prefix cache keeps, besides the last in each of those places. The default is none.
+    pub fn checkpoints(mut self, texts: usize) -> Self {
+        self.sequences.checkpoints = texts;
+        self
+    }
+
+    /// The tokens in the KV cache, of all requests and checkpoints together, which also limits the
+    /// context. The default is a context for each, up to 8, or what fits: on the CPU, half of that.
+    pub fn cache_tokens(self, tokens: usize) -> Self {
+        EngineBuilder { cache_tokens: Some(tokens), ..self }
+    }
+
     /// Where to run. The default is [`Device::Auto`].
     pub fn device(self, device: Device) -> Self {
         EngineBuilder { device, ..self }
@@ -109,7 +138,8 @@ impl<'a> EngineBuilder<'a> {
 
     /// The context that was set, or else the trained length.
     pub fn wanted_context(&self) -> Result<usize> {
-        self.context.map_or_else(|| Ok(ModelConfig::read(self.target)?.context), Ok)
+        let trained = || ModelConfig::read(self.target).map(|config| config.context);
+        Ok(self.context.map_or_else(trained, Ok)?.min(self.cache_tokens.unwrap_or(usize::MAX)))
     }
 
     /// The device that it would try first, and the bytes that a [`MemoryPlan`] may take there. Those
@@ -138,8 +168,14 @@ impl<'a> EngineBuilder<'a> {
             }
             _ => (text_only.load(Cuda::dry()?)?, self.vision_bytes(Cuda::dry()?)?),
         };
-        let context = self.wanted_context()?;
-        MemoryPlan::rehearse((&mut *decoder, self.lookup), vision, self.device, context, budget)
+        let context = self.cache_tokens.unwrap_or(self.wanted_context()?);
+        MemoryPlan::rehearse(
+            (&mut *decoder, self.lookup, self.sequences),
+            vision,
+            self.device,
+            context,
+            budget,
+        )
     }
 
     /// The most that the tower holds while it reads the largest image.
@@ -152,7 +188,7 @@ impl<'a> EngineBuilder<'a> {
 
     /// Loads everything, if it fits. The checkpoints are not needed afterwards.
     pub fn build(self) -> Result<Engine> {
-        ModelConfig::read(self.target)?;
+        let config = ModelConfig::read(self.target)?;
         let (tokenizer, template) =
             (Tokenizer::load(self.target)?, ChatTemplate::load(self.target)?);
         let image_markup = self
@@ -161,68 +197,92 @@ impl<'a> EngineBuilder<'a> {
             .transpose()?;
         let sampling = recommended_sampling(self.target)?;
         let (on_cpu, on_card) = (self.device(Device::Cpu), self.device(self.device.or_card()));
-        let (device, (decoder, description, context)) = match self.device {
+        let (device, (decoder, description, (fitting, plan))) = match self.device {
             Device::Cpu => (Device::Cpu, on_cpu.load_on_cpu()?),
             device => match on_card.load_on_card() {
                 Err(reason) if device == Device::Auto && reason.is_the_devices() => {
-                    let (decoder, cpu, context) = on_cpu.load_on_cpu()?;
-                    (Device::Cpu, (decoder, format!("{cpu}; {reason}"), context))
+                    let (decoder, cpu, fitting) = on_cpu.load_on_cpu()?;
+                    (Device::Cpu, (decoder, format!("{cpu}; {reason}"), fitting))
                 }
                 loaded => (on_card.device, loaded?),
             },
         };
+        let (wanted, Sequences { parallel, checkpoints }) =
+            (self.wanted_context()?, self.sequences);
+        let context = if self.context.is_some() { wanted } else { wanted.min(fitting) };
+        let spare = if device == Device::Cpu { fitting / 2 } else { fitting };
+        let most = context * (parallel + checkpoints).min(MOST_CONTEXTS);
+        let tokens = self.cache_tokens.unwrap_or(spare.clamp(context, most));
         Ok(Engine {
             planner: decoder.planner(),
             lookup: self.lookup,
             decoder,
-            tokenizer,
+            intake: Intake {
+                tokenizer: Arc::new(tokenizer),
+                image_markup: image_markup.map(Arc::new),
+                config,
+                context,
+            },
             template,
-            image_markup,
             sampling,
             device,
             description,
-            context,
+            plan,
+            capacity: Capacity { parallel, checkpoints, tokens },
             on_prefill: Box::new(|_, _| ()),
         })
     }
 
     fn load<B: Backend>(&self, backend: B) -> Result<Box<dyn Decode>> {
         let decoder = Decoder::load(backend, self.target, self.drafter, self.options)?;
-        Ok(Box::new(decoder.with_vision(self.tower)?))
+        let mut decoder = decoder.with_vision(self.tower)?;
+        if self.sequences.checkpoints > 0 {
+            decoder.match_retention();
+        }
+        Ok(Box::new(decoder))
     }
 
-    /// The decoder, the device in words, and the context.
-    fn load_on_cpu(&self) -> Result<(Box<dyn Decode>, String, usize)> {
+    /// The decoder, the device in words, and what fits.
+    fn load_on_cpu(&self) -> Result<(Box<dyn Decode>, String, Fitting)> {
         // Host memory comes and goes, so a context that was asked for may still be used in part.
         let wanted = self.wanted_context()?;
-        let fitting =
-            EngineBuilder { context: self.context.map(|_| wanted.min(LEAST_CONTEXT)), ..*self }
-                .fitting_context(host_budget())?;
+        let fitting = EngineBuilder {
+            context: self.context.map(|_| wanted.min(LEAST_CONTEXT)),
+            cache_tokens: None,
+            ..*self
+        }
+        .fitting_tokens(host_budget())?;
         let threads = self.threads.unwrap_or_else(Cpu::default_threads);
         let description =
             format!("{}, {threads} thread{}", self.isa, if threads == 1 { "" } else { "s" });
-        Ok((self.load(Cpu::new(self.isa, threads)?)?, description, self.context.unwrap_or(fitting)))
+        Ok((self.load(Cpu::new(self.isa, threads)?)?, description, fitting))
     }
 
-    fn load_on_card(&self) -> Result<(Box<dyn Decode>, String, usize)> {
+    fn load_on_card(&self) -> Result<(Box<dyn Decode>, String, Fitting)> {
         let cuda = self.device.open_card()?;
-        let (name, context) = (cuda.name().to_owned(), self.fitting_context(card_budget(&cuda)?)?);
-        Ok((self.load(cuda)?, name, context))
+        let (name, fitting) = (cuda.name().to_owned(), self.fitting_tokens(card_budget(&cuda)?)?);
+        Ok((self.load(cuda)?, name, fitting))
     }
 
-    /// The context to run with, or a refusal that names the settings which would fit.
-    fn fitting_context(&self, budget: usize) -> Result<usize> {
+    /// A refusal names the settings which would fit.
+    fn fitting_tokens(&self, budget: usize) -> Result<Fitting> {
         let (plan, wanted) = (self.rehearse(budget)?, self.wanted_context()?);
-        let (context, most) =
-            (self.context.unwrap_or(wanted.min(LEAST_CONTEXT)), plan.max_context(budget));
+        let (context, most) = (
+            self.cache_tokens.or(self.context).unwrap_or(wanted.min(LEAST_CONTEXT)),
+            plan.max_context(budget),
+        );
         if most >= context {
-            return Ok(most.min(wanted));
+            return Ok((most, plan));
         }
         let mut ways = Vec::from_iter((most > 0).then(|| format!("a context of {most}")));
         for (way, other) in [
             ("a q8_0 cache", self.kv(KvFormat::Q8_0)),
             ("a q4_0 cache", self.kv(KvFormat::Q4_0)),
             ("no drafter", self.without_drafter()),
+            (
+                "one request at a time and two checkpoints",
+                self.parallel(1).checkpoints(self.sequences.checkpoints.min(2)),
+            ),
             ("weights quantized to q4_k", self.quantization(Quantization::To(Format::Q4_K))),
         ] {
             ways.extend(

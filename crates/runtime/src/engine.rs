@@ -1,19 +1,13 @@
-//! A loaded model, and starting requests on it.
-
-use std::ops::ControlFlow;
-use std::time::Instant;
+//! A loaded model.
 
 use blockdraft_formats::Checkpoint;
 use blockdraft_models::ModelConfig;
 use blockdraft_text::{ChatTemplate, Tokenizer};
-use blockdraft_verify::{Planner, Sampler, Sampling, Speculation};
+use blockdraft_verify::{Planner, Sampling, Speculation};
 
-use crate::decoder::{ALONE, Decode, Source};
+use crate::decoder::{Decode, Source};
 use crate::error::Result;
-use crate::image_prompt::ImageMarkup;
-use crate::reply::{OnText, Writer};
-use crate::step::Running;
-use crate::{Device, EngineBuilder, Error, Reply, Request, Shape};
+use crate::{Capacity, Device, EngineBuilder, Error, Intake, MemoryPlan, Request, Shape};
 
 /// A drafter that [`Engine::load_drafter`] has loaded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,13 +19,13 @@ pub struct Engine {
     pub(crate) decoder: Box<dyn Decode>,
     pub(crate) planner: Planner,
     pub(crate) lookup: bool,
-    pub(crate) tokenizer: Tokenizer,
+    pub(crate) intake: Intake,
     pub(crate) template: Option<ChatTemplate>,
-    pub(crate) image_markup: Option<ImageMarkup>,
     pub(crate) sampling: Sampling,
     pub(crate) device: Device,
     pub(crate) description: String,
-    pub(crate) context: usize,
+    pub(crate) capacity: Capacity,
+    pub(crate) plan: MemoryPlan,
     pub(crate) on_prefill: Box<dyn FnMut(usize, usize) + Send>,
 }
 
@@ -48,7 +42,7 @@ impl Engine {
 
     /// The target's tokenizer.
     pub fn tokenizer(&self) -> &Tokenizer {
-        &self.tokenizer
+        &self.intake.tokenizer
     }
 
     /// The target's chat template, if it has one.
@@ -73,7 +67,22 @@ impl Engine {
 
     /// The most tokens in a prompt and its reply together.
     pub fn context(&self) -> usize {
-        self.context
+        self.intake.context
+    }
+
+    /// What its [`Scheduler`](crate::Scheduler) may hold, all of which its memory plan counted.
+    pub fn capacity(&self) -> Capacity {
+        self.capacity
+    }
+
+    /// The plan that it was loaded by.
+    pub fn memory_plan(&self) -> &MemoryPlan {
+        &self.plan
+    }
+
+    /// What prepares requests for its scheduler.
+    pub fn intake(&self) -> &Intake {
+        &self.intake
     }
 
     /// Calls `report` as a prompt is read, with the tokens that are done and those to do in all.
@@ -132,88 +141,11 @@ impl Engine {
         Ok(speculation)
     }
 
-    /// Generates a whole reply.
-    pub fn generate(&mut self, request: &Request) -> Result<Reply> {
-        self.stream(request, |_| ControlFlow::Continue(()))
-    }
-
-    /// Generates a reply, passing its text to `on_text` as it grows, in pieces that may be empty.
-    /// Breaking cancels the reply.
-    pub fn stream(
-        &mut self,
-        request: &Request,
-        on_text: impl FnMut(&str) -> ControlFlow<()>,
-    ) -> Result<Reply> {
-        let mut reply = Reply::default();
-        let running = self.start(ALONE, request, Box::new(on_text))?;
-        self.decode(Vec::from_iter(running), std::slice::from_mut(&mut reply))?;
-        Ok(reply)
-    }
-
-    /// Generates replies together: after the prompts are read in turn, one draft and one pass serve
-    /// them all. Each has the tokens that it would have alone, and a cache of its own, for which the
-    /// engine's context leaves no room.
-    pub fn generate_batch(&mut self, requests: &[Request]) -> Result<Vec<Reply>> {
-        let mut replies = vec![Reply::default(); requests.len()];
-        let start = |(sequence, request)| {
-            self.start(sequence, request, Box::new(|_| ControlFlow::Continue(())))
-        };
-        let running = requests.iter().enumerate().map(start).collect::<Result<Vec<_>>>();
-        let decoded = running
-            .and_then(|running| self.decode(running.into_iter().flatten().collect(), &mut replies));
-        (1..requests.len()).for_each(|sequence| self.decoder.truncate(sequence, 0));
-        decoded.map(|()| replies)
-    }
-
-    /// Reads the prompt and samples the first token. Returns None if the reply has room for none.
-    fn start<'a>(
-        &mut self,
-        sequence: usize,
-        request: &Request,
-        on_text: OnText<'a>,
-    ) -> Result<Option<Running<'a>>> {
-        let ((mut prompt, images), speculation) =
-            (self.place_images(request)?, self.speculation(request)?);
-        let (_, context) = prompt.split_last().ok_or(Error::EmptyPrompt)?;
-        self.config().check_tokens(&prompt)?;
-        let limit = self.room_after(prompt.len())?.min(request.max_tokens.unwrap_or(usize::MAX));
-        let end_tokens = if request.ignore_eos { &[] } else { self.tokenizer.end_tokens() };
-        let mut writer = Writer::new(
-            self.tokenizer.stream(&request.stops)?,
-            end_tokens.to_vec(),
-            limit,
-            on_text,
-        );
-        let mut sampler = Sampler::new(request.sampling.clone(), &prompt)?;
-        if limit == 0 {
-            return Ok(None);
-        }
-
-        let (decoder, started) = (&mut *self.decoder, Instant::now());
-        let launched = decoder.kernel_launches();
-        let fresh = &prompt[decoder.rewind_and_show(sequence, context, &images)?..];
-        let (mut first, mut done) = (None, 0);
-        for chunk in fresh.chunks(decoder.prefill_rows()) {
-            (self.on_prefill)(done, fresh.len());
-            done += chunk.len();
-            first =
-                decoder.prefill(sequence, chunk, (done == fresh.len()).then_some(&mut sampler))?;
-        }
-        (self.on_prefill)(done, done);
-        (writer.reply.prefilled, writer.reply.prefill_time) = (fresh.len(), started.elapsed());
-        writer.reply.kernel_launches = decoder.kernel_launches() - launched;
-        writer.extend(first);
-
-        let indexing = Instant::now();
-        prompt.extend(first);
-        let guesser =
-            self.planner.guesser(&prompt, &request.sampling, speculation).with_room(limit - 1);
-        writer.reply.decode_time = indexing.elapsed();
-        Ok(Some(Running { sequence, writer, sampler, guesser, is_traced: request.trace }))
-    }
-
-    pub(crate) fn room_after(&self, tokens: usize) -> Result<usize> {
-        self.context.checked_sub(tokens).ok_or(Error::ContextFull { tokens, context: self.context })
+    /// A request's prompt as the model will see it. Each lone `<|patch|>` marks the place of the next
+    /// image, and becomes `<|image_start|>`, a patch token for each token of the image, and
+    /// `<|image_end|>`. A place that is written out so already stays as it is.
+    pub fn expand_images(&self, request: &Request) -> Result<Vec<u32>> {
+        self.intake.expand_images(request)
     }
 }
 

@@ -40,6 +40,8 @@ pub enum Error {
         "{file} takes {needed} patch tokens, but the prompt has {found} after its <|image_start|>"
     )]
     PatchTokens { file: String, found: usize, needed: usize },
+    #[error("a pass failed: {cause}")]
+    Aborted { cause: String },
     #[error("the prompt is empty")]
     EmptyPrompt,
     #[error("{tokens} tokens do not fit in a context of {context}")]

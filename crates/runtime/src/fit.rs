@@ -4,11 +4,12 @@ use std::ops::ControlFlow;
 
 use blockdraft_backend::Usage;
 use blockdraft_draft::Anchor;
+use blockdraft_kv::PAGE_LEN;
 use blockdraft_verify::{Planner, Sampler, Sampling, Shortlist, Tree};
 
 use crate::decoder::{ALONE, Decode};
 use crate::error::Result;
-use crate::{Device, Engine};
+use crate::{Capacity, Device, Engine};
 
 /// The longest end of a prompt whose attention a card splits, as it does a tree's.
 const SHORT_CHUNK: usize = 64;
@@ -25,6 +26,13 @@ pub(crate) struct WeightBytes {
     pub(crate) drafter: usize,
 }
 
+/// The texts that an engine holds at once.
+#[derive(Clone, Copy)]
+pub(crate) struct Sequences {
+    pub(crate) parallel: usize,
+    pub(crate) checkpoints: usize,
+}
+
 /// The memory that an engine takes on one device, at any context.
 #[derive(Clone, Debug)]
 pub struct MemoryPlan {
@@ -39,7 +47,7 @@ pub struct MemoryPlan {
 impl MemoryPlan {
     /// Rehearses as far as `context` and then on for a while, if `budget` allows.
     pub(crate) fn rehearse(
-        (decoder, lookup): (&mut (dyn Decode + 'static), bool),
+        (decoder, lookup, sequences): (&mut dyn Decode, bool, Sequences),
         vision: usize,
         device: Device,
         context: usize,
@@ -50,7 +58,7 @@ impl MemoryPlan {
             _ => ("driver", CUDA_CONTEXT_BYTES + CUDA_GRAPH_BYTES),
         };
         let mut usage = Vec::new();
-        rehearse(decoder, lookup, context, |len, held| {
+        rehearse(decoder, (lookup, sequences), context, |len, held| {
             usage.push((len, held));
             // Far enough on, the cache grows evenly, and scratch hardly at all.
             let is_done = len >= context
@@ -71,7 +79,7 @@ impl MemoryPlan {
         (after.cache - before.cache) as f64 / (end - start).max(1) as f64
     }
 
-    /// Each part's name and bytes, with a context of this many tokens in use.
+    /// Each part's name and bytes, with this many tokens in the cache, of all requests together.
     pub fn parts(&self, context: usize) -> Vec<(&'static str, usize)> {
         let index = self.usage.partition_point(|&(len, _)| len < context).min(self.usage.len() - 1);
         let (len, usage) = self.usage[index];
@@ -105,14 +113,15 @@ impl MemoryPlan {
 /// Fills the context a chunk at a time, with one ending at `context`, and runs the passes that take
 /// the most memory at each length. It reports each length with what is held there.
 fn rehearse(
-    decoder: &mut (dyn Decode + 'static),
-    lookup: bool,
+    decoder: &mut dyn Decode,
+    (lookup, Sequences { parallel, checkpoints }): (bool, Sequences),
     context: usize,
     mut report: impl FnMut(usize, Usage) -> ControlFlow<()>,
 ) -> Result<()> {
     let mut sampler = Sampler::new(Sampling::default(), &[])?;
     let vocab = decoder.config().vocab;
     let longest = Shortlist::new(vocab / 2, (0..vocab as u32).rev().take(Shortlist::RECENT));
+    let slots = Vec::from_iter(0..parallel);
     decoder.truncate(ALONE, 0);
     loop {
         let (done, chunk) = (decoder.committed(ALONE).len(), decoder.prefill_rows());
@@ -122,15 +131,26 @@ fn rehearse(
             chunk + SHORT_CHUNK
         };
         decoder.prefill(ALONE, &vec![0; rows], Some(&mut sampler))?;
+        // The other sequences stay behind one by one, each with a window that it shares with none.
+        let spacing = decoder.retained().map(|window| window + chunk + 2 * PAGE_LEN);
+        for other in 1..parallel + checkpoints {
+            let is_due = |spacing| (done..done + rows).contains(&((other - 1) * spacing));
+            if done == 0 || spacing.is_some_and(is_due) {
+                decoder.fork(ALONE, other)?;
+            }
+        }
         for shortlist in [None, Some(&longest)] {
-            decoder.draft(
-                &[Anchor::new(ALONE, 0).with_shortlist(shortlist)],
-                Planner::MOST_ROWS - 1,
-            )?;
+            let anchors = slots.iter().map(|&slot| Anchor::new(slot, 0).with_shortlist(shortlist));
+            decoder.draft(&Vec::from_iter(anchors), Planner::MOST_ROWS - 1)?;
         }
         if lookup || decoder.draft_depth().is_some() {
-            decoder
-                .verify(&[ALONE], &mut [(&Tree::chain(&[0; Planner::MOST_ROWS]), &mut sampler)])?;
+            for &slot in slots.iter().take(if done == 0 { parallel } else { 1 }) {
+                decoder.verify(&[slot], &Tree::chain(&[0; Planner::MOST_ROWS]))?;
+            }
+        }
+        if parallel > 1 {
+            let width = Planner::MOST_PASS_ROWS.div_ceil(parallel).max(2);
+            decoder.verify(&slots, &Tree::chain(&vec![0; width]))?;
         }
         if report(done + rows, decoder.usage().unwrap_or_default()).is_break() {
             return Ok(());
@@ -143,10 +163,16 @@ impl Engine {
     /// holds on its card. It is None on the CPU. For checking plans.
     #[doc(hidden)]
     pub fn rehearse(&mut self, context: usize) -> Result<Option<usize>> {
-        rehearse(&mut *self.decoder, self.lookup, context, |len, _| {
-            if len < context { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        })?;
-        self.decoder.truncate(ALONE, 0);
+        let Capacity { parallel, checkpoints, .. } = self.capacity;
+        rehearse(
+            &mut *self.decoder,
+            (self.lookup, Sequences { parallel, checkpoints }),
+            context,
+            |len, _| {
+                if len < context { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+            },
+        )?;
+        (0..parallel + checkpoints).for_each(|sequence| self.decoder.truncate(sequence, 0));
         Ok(self.decoder.usage().map(|usage| usage.total() - usage.rounding))
     }
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use blockdraft_models::Pixels;
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
+use sha2::{Digest, Sha256};
 
 use crate::Error;
 use crate::error::Result;
@@ -23,6 +24,7 @@ const MOST_DECODED_BYTES: u64 = 512 << 20;
 pub struct Image {
     pub(crate) name: String,
     pub(crate) pixels: Arc<Pixels>,
+    pub(crate) digest: [u8; 32],
 }
 
 impl Image {
@@ -41,9 +43,19 @@ impl Image {
 
     /// Decodes the bytes of such a file. Messages call it `name`.
     pub fn decode(name: &str, bytes: &[u8]) -> Result<Image> {
-        let pixels =
-            decode(bytes).map_err(|cause| Error::Image { file: name.to_owned(), cause })?;
-        Ok(Image { name: name.to_owned(), pixels: Arc::new(pixels) })
+        Image::decode_within(name, bytes, &mut { MOST_PIXELS })
+    }
+
+    /// The same, unless it has more pixels than `allowance`, from which they are taken. That is known
+    /// before any is decoded.
+    pub fn decode_within(name: &str, bytes: &[u8], allowance: &mut u64) -> Result<Image> {
+        let pixels = decode(bytes, allowance)
+            .map_err(|cause| Error::Image { file: name.to_owned(), cause })?;
+        Ok(Image {
+            name: name.to_owned(),
+            pixels: Arc::new(pixels),
+            digest: Sha256::digest(bytes).into(),
+        })
     }
 }
 
@@ -53,7 +65,7 @@ impl fmt::Debug for Image {
     }
 }
 
-fn decode(bytes: &[u8]) -> std::result::Result<Pixels, String> {
+fn decode(bytes: &[u8], allowance: &mut u64) -> std::result::Result<Pixels, String> {
     let format = image::guess_format(bytes)
         .ok()
         .filter(|format| [ImageFormat::Png, ImageFormat::Jpeg, ImageFormat::WebP].contains(format))
@@ -73,16 +85,16 @@ fn decode(bytes: &[u8]) -> std::result::Result<Pixels, String> {
     reader.limits(limits);
     let mut decoder = reader.into_decoder().map_err(damaged)?;
     let (width, height) = decoder.dimensions();
-    if width.max(height) > MOST_SIDE
-        || u64::from(width) * u64::from(height) > MOST_PIXELS
-        || decoder.total_bytes() > MOST_DECODED_BYTES
+    let (pixels, most) = (u64::from(width) * u64::from(height), MOST_PIXELS.min(*allowance));
+    if width.max(height) > MOST_SIDE || pixels > most || decoder.total_bytes() > MOST_DECODED_BYTES
     {
         return Err(format!(
             "at {width} × {height} pixels it is too large: the limits are {MOST_SIDE} a side, \
-             {MOST_PIXELS} in all, and {} MiB decoded",
+             {most} in all, and {} MiB decoded",
             MOST_DECODED_BYTES >> 20
         ));
     }
+    *allowance -= pixels;
     // Broken metadata is no reason to refuse sound pixels.
     let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
     let mut image = over_white(DynamicImage::from_decoder(decoder).map_err(damaged)?);
@@ -167,7 +179,7 @@ mod tests {
             (encoded(clear.clone(), ImageFormat::Png), [9, 8, 7, 255, 255, 255]),
             (encoded(clear, ImageFormat::WebP), [9, 8, 7, 255, 255, 255]),
         ] {
-            assert!(decode(&bytes).ok() == Pixels::new(rgb.to_vec(), 2), "{rgb:?}");
+            assert!(decode(&bytes, &mut 2).ok() == Pixels::new(rgb.to_vec(), 2), "{rgb:?}");
         }
     }
 
@@ -178,7 +190,8 @@ mod tests {
         let exif = b"\xff\xe1\0\x22Exif\0\0MM\0*\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0\x06\0\0\0\0\0\0";
         let upright = image::load_from_memory(&plain).unwrap().rotate90().into_bytes();
         assert!(
-            decode(&[&plain[..2], exif, &plain[2..]].concat()).ok() == Pixels::new(upright, 75)
+            decode(&[&plain[..2], exif, &plain[2..]].concat(), &mut { MOST_PIXELS }).ok()
+                == Pixels::new(upright, 75)
         );
     }
 

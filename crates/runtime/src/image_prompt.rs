@@ -8,12 +8,24 @@ use blockdraft_models::{ModelConfig, Pixels, VisionConfig};
 use blockdraft_text::Tokenizer;
 
 use crate::error::Result;
-use crate::{Engine, Error, Image, Request};
+use crate::{Error, Image};
 
-/// An image, and the positions of its patch tokens.
+/// Whether `tower` holds a vision tower that fits `target`. It reads no weights.
+pub fn has_vision(tower: &Checkpoint, target: &Checkpoint) -> bool {
+    ModelConfig::read(target).is_ok_and(|target| VisionConfig::read(tower, &target).is_ok())
+}
+
+/// What a cache knows of an image: the positions of its patch tokens, and its file's digest.
 #[derive(Clone, PartialEq)]
-pub(crate) struct Placed {
+pub(crate) struct Seen {
     pub(crate) positions: Range<usize>,
+    digest: [u8; 32],
+}
+
+/// An image in a prompt.
+#[derive(Clone)]
+pub(crate) struct Placed {
+    pub(crate) seen: Seen,
     pub(crate) pixels: Arc<Pixels>,
 }
 
@@ -55,7 +67,11 @@ impl ImageMarkup {
         places
     }
 
-    fn expand(&self, prompt: &[u32], images: &[Image]) -> Result<(Vec<u32>, Vec<Placed>)> {
+    pub(crate) fn expand(
+        &self,
+        prompt: &[u32],
+        images: &[Image],
+    ) -> Result<(Vec<u32>, Vec<Placed>)> {
         let places = self.places(prompt);
         if places.len() != images.len() {
             return Err(Error::ImagePlaces {
@@ -76,27 +92,13 @@ impl ImageMarkup {
             let positions = tokens.len()..tokens.len() + needed;
             tokens.resize(positions.end, self.patch);
             tokens.extend((!is_expanded).then_some(self.end));
-            placed.push(Placed { positions, pixels: image.pixels.clone() });
+            placed.push(Placed {
+                seen: Seen { positions, digest: image.digest },
+                pixels: image.pixels.clone(),
+            });
             copied = span.end;
         }
         tokens.extend(&prompt[copied..]);
         Ok((tokens, placed))
-    }
-}
-
-impl Engine {
-    /// A request's prompt as the model will see it. Each lone `<|patch|>` marks the place of the next
-    /// image, and becomes `<|image_start|>`, a patch token for each token of the image, and
-    /// `<|image_end|>`. A place that is written out so already stays as it is.
-    pub fn expand_images(&self, request: &Request) -> Result<Vec<u32>> {
-        Ok(self.place_images(request)?.0)
-    }
-
-    pub(crate) fn place_images(&self, request: &Request) -> Result<(Vec<u32>, Vec<Placed>)> {
-        match (request.images.first(), &self.image_markup) {
-            (None, _) => Ok((request.prompt.clone(), Vec::new())),
-            (Some(image), None) => Err(Error::VisionNotLoaded { file: image.name.clone() }),
-            (Some(_), Some(markup)) => markup.expand(&request.prompt, &request.images),
-        }
     }
 }

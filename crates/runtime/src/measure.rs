@@ -9,6 +9,7 @@ use blockdraft_verify::{Sampler, Sampling, SamplingError, Tree};
 use crate::decoder::{ALONE, Decode};
 use crate::engine::check_width;
 use crate::error::Result;
+use crate::logprobs::log_probabilities;
 use crate::{Engine, Error};
 
 /// Rows of logits that are held at once while scoring.
@@ -69,10 +70,12 @@ impl Engine {
         unscored: usize,
     ) -> Result<Perplexity> {
         self.config().check_tokens(tokens)?;
-        let (unscored, vocab) = (unscored.max(1), self.config().vocab);
+        let unscored = unscored.max(1);
         let mut decoders = Vec::from_iter([&mut *self.decoder].into_iter().chain(reference));
         let (mut loss, mut divergence, mut agreed, mut scored) = (0.0, 0.0, 0.0, 0);
-        for piece in tokens.chunks(self.context.max(1)).filter(|piece| piece.len() > unscored) {
+        for piece in
+            tokens.chunks(self.intake.context.max(1)).filter(|piece| piece.len() > unscored)
+        {
             for decoder in &mut decoders {
                 decoder.truncate(ALONE, 0);
                 decoder.prefill(ALONE, &piece[..unscored - 1], None)?;
@@ -84,11 +87,8 @@ impl Engine {
                     .map(|decoder| decoder.logits(&chain))
                     .collect::<Result<Vec<_>>>()?;
                 for (row, &next) in next.iter().enumerate() {
-                    let rows = Vec::from_iter(
-                        logits
-                            .iter()
-                            .map(|logits| log_probabilities(&logits[row * vocab..][..vocab])),
-                    );
+                    let rows =
+                        Vec::from_iter(logits.iter().map(|logits| log_probabilities(&logits[row])));
                     loss -= rows[0][next as usize];
                     if let [own, theirs] = &rows[..] {
                         divergence +=
@@ -110,7 +110,7 @@ impl Engine {
             return Err(Error::NothingToScore {
                 tokens: tokens.len(),
                 unscored,
-                context: self.context,
+                context: self.intake.context,
             });
         }
         let [divergence, same_top] =
@@ -138,7 +138,7 @@ impl Engine {
             Pass::Prefill(0) => return Err(Error::EmptyPrompt),
             Pass::Prefill(tokens) => tokens,
         };
-        self.room_after(depth.saturating_add(rows))?;
+        self.intake.room_after(depth.saturating_add(rows))?;
         // No kernel's time depends on which tokens it gets.
         let tokens: Vec<u32> =
             (0..depth + rows).map(|i| ((i * 7919 + 13) % self.config().vocab) as u32).collect();
@@ -153,20 +153,12 @@ impl Engine {
         }
         let started = Instant::now();
         match pass {
-            Pass::Verify(_) => {
-                drop(decoder.verify(&[ALONE], &mut [(&Tree::chain(rows), &mut sampler)])?)
-            }
+            Pass::Verify(_) => decoder.verify(&[ALONE], &Tree::chain(rows))?,
             Pass::Prefill(_) => drop(decoder.prefill(ALONE, rows, Some(&mut sampler))?),
             Pass::Draft(width) => drop(decoder.draft(&[Anchor::new(ALONE, rows[0])], width - 1)?),
         }
         Ok(started.elapsed())
     }
-}
-
-fn log_probabilities(logits: &[f32]) -> Vec<f64> {
-    let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    let log_total = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum::<f64>().ln();
-    logits.iter().map(|logit| f64::from(logit - largest) - log_total).collect()
 }
 
 fn likeliest(values: &[f64]) -> Option<usize> {

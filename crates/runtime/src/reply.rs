@@ -1,10 +1,11 @@
-//! A reply, and the rules that end one.
+//! A reply, and its figures.
 
-use std::ops::ControlFlow;
 use std::time::Duration;
 
-use blockdraft_text::TextStream;
 use blockdraft_verify::{Source, Tree};
+use serde_json::{Value, json};
+
+use crate::Logprobs;
 
 /// Why a reply ended.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,11 +46,17 @@ pub struct Reply {
     pub text: String,
     /// The tokens, through the end token or the token that completed a stop string.
     pub tokens: Vec<u32>,
+    /// Those of each token, if the request asked for them.
+    pub logprobs: Vec<Logprobs>,
     /// Why it ended.
     pub finish: Finish,
-    /// The prompt tokens that were run: those not still cached from the request before.
+    /// The prompt tokens that the prefix cache had.
+    pub cached: usize,
+    /// The tokens that were read: the rest of the prompt, and any that a preemption lost.
     pub prefilled: usize,
-    /// The time to the first token.
+    /// The time that it waited to start.
+    pub queue_time: Duration,
+    /// The time from then to the first token.
     pub prefill_time: Duration,
     /// The time from the first token to the last, by the wall clock.
     pub decode_time: Duration,
@@ -103,72 +110,28 @@ impl Reply {
         ratio(self.tokens.len().saturating_sub(1) as f64, self.decode_time.as_secs_f64())
     }
 
+    /// The `speculation` object of the program's JSON, for a reply that these drafters served.
+    pub fn speculation_json(&self, drafters: &[String]) -> Value {
+        let off_reason = match self.steps {
+            _ if self.rows > self.steps => None,
+            _ if drafters.is_empty() => Some("no drafter is in use"),
+            0 => Some("the reply ended at its first token"),
+            _ => Some("no guess was worth a row, or the width is 1"),
+        };
+        json!({
+            "drafters": drafters,
+            "steps": self.steps,
+            "tau": self.tau(),
+            "mean_width": self.mean_width(),
+            "draft_ms": self.draft_ms(),
+            "verify_ms": self.verify_ms(),
+            "drafted": self.rows - self.steps,
+            "accepted": self.tokens.len().saturating_sub(self.steps + 1),
+            "off_reason": off_reason,
+        })
+    }
+
     fn per_step(&self, total: f64) -> f64 {
         ratio(total, self.steps as f64)
-    }
-}
-
-pub(crate) type OnText<'a> = Box<dyn FnMut(&str) -> ControlFlow<()> + 'a>;
-
-/// Takes tokens one at a time, however many a step yields, so that a reply ends at the same token
-/// with or without a drafter.
-pub(crate) struct Writer<'a> {
-    pub(crate) reply: Reply,
-    stream: TextStream,
-    end_tokens: Vec<u32>,
-    limit: usize,
-    on_text: OnText<'a>,
-    finished: bool,
-}
-
-impl<'a> Writer<'a> {
-    pub(crate) fn new(
-        stream: TextStream,
-        end_tokens: Vec<u32>,
-        limit: usize,
-        on_text: OnText<'a>,
-    ) -> Self {
-        Writer { reply: Reply::default(), stream, end_tokens, limit, on_text, finished: false }
-    }
-
-    pub(crate) fn finished(&self) -> bool {
-        self.finished
-    }
-
-    /// Appends tokens until the reply ends, and returns how many it took.
-    pub(crate) fn extend(&mut self, tokens: impl IntoIterator<Item = u32>) -> usize {
-        let before = self.reply.tokens.len();
-        for token in tokens {
-            if let Some(finish) = self.push(token) {
-                (self.reply.finish, self.finished) = (finish, true);
-                break;
-            }
-        }
-        self.reply.tokens.len() - before
-    }
-
-    fn push(&mut self, token: u32) -> Option<Finish> {
-        self.reply.tokens.push(token);
-        if self.end_tokens.contains(&token) {
-            return Some(Finish::Stop);
-        }
-        let text = self.stream.push(token);
-        self.reply.text += &text;
-        if (self.on_text)(&text).is_break() {
-            Some(Finish::Cancelled)
-        } else if self.stream.stopped() {
-            Some(Finish::Stop)
-        } else {
-            (self.reply.tokens.len() == self.limit).then_some(Finish::Length)
-        }
-    }
-
-    pub(crate) fn into_reply(mut self) -> Reply {
-        let rest = self.stream.finish();
-        if !rest.is_empty() && self.reply.finish != Finish::Cancelled {
-            let _ = (self.on_text)(&rest);
-        }
-        self.reply.text += &rest;
-        self.reply
     }
 }

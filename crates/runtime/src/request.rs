@@ -1,5 +1,6 @@
 //! What to generate.
 
+use blockdraft_text::Grammar;
 use blockdraft_verify::{Sampling, Shape};
 
 use crate::Image;
@@ -15,6 +16,13 @@ pub struct Request {
     pub images: Vec<Image>,
     /// How tokens are chosen.
     pub sampling: Sampling,
+    /// What the reply must match. It masks every position that is verified, so speculation stays on.
+    pub grammar: Option<Grammar>,
+    /// Fills [`Reply::logprobs`](crate::Reply::logprobs), with this many of the likeliest tokens.
+    pub logprobs: Option<usize>,
+    /// How many of the prompt's last tokens only open the reply, and may be gone from the next turn's
+    /// prompt. A cache that cannot go back leaves a checkpoint before them.
+    pub generation_prompt: usize,
     /// The most tokens to generate. The context also limits them.
     pub max_tokens: Option<usize>,
     /// Strings that end the reply, and are left out of its text.
@@ -40,6 +48,9 @@ impl Request {
             prompt,
             images: Vec::new(),
             sampling,
+            grammar: None,
+            logprobs: None,
+            generation_prompt: 0,
             max_tokens: None,
             stops: Vec::new(),
             ignore_eos: false,

@@ -1,16 +1,24 @@
-//! Text in and out of a model: its tokenizer, its chat template, and a stream of whole UTF-8 that
-//! ends at a stop string. Both GGUF and safetensors checkpoints supply them.
+//! Text in and out of a model: its tokenizer, its chat template, grammars, and a stream of whole
+//! UTF-8 that ends at a stop string. Both GGUF and safetensors checkpoints supply them.
 //!
 //! ```
 #![doc = include_str!("../examples/round_trip.rs")]
 //! ```
 
+#[doc(hidden)]
+pub mod chat;
+mod grammar;
+mod markers;
 mod o200k;
+mod scan;
 mod stream;
 mod template;
 mod tojson;
 mod tokenizer;
 
+pub use grammar::{Grammar, GrammarCompiler};
+#[doc(hidden)]
+pub use scan::Scanner;
 pub use stream::TextStream;
 pub use template::{ChatTemplate, Message};
 pub use tokenizer::Tokenizer;
@@ -28,4 +36,6 @@ pub enum TextError {
     Tokenizer { file: String, cause: String },
     #[error("the chat template in {file} failed: {cause}")]
     Template { file: String, cause: String },
+    #[error("cannot constrain the reply: {cause}")]
+    Grammar { cause: String },
 }

@@ -2,14 +2,15 @@
 
 use splintr::StreamingDecoder;
 
+use crate::Scanner;
+
 /// Decodes a reply as it grows. Each piece is whole UTF-8, the pieces join to the whole text, and
 /// none holds any part of the stop string that ends it. Control tokens have no text.
 pub struct TextStream {
     decoder: StreamingDecoder,
     silent_tokens: Vec<u32>,
     stops: Vec<String>,
-    /// Text that may yet turn out to start a stop string.
-    held: String,
+    scanner: Scanner,
     stopped: bool,
 }
 
@@ -19,8 +20,13 @@ impl TextStream {
         silent_tokens: Vec<u32>,
         stops: &[String],
     ) -> Self {
-        let stops = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
-        TextStream { decoder, silent_tokens, stops, held: String::new(), stopped: false }
+        TextStream {
+            decoder,
+            silent_tokens,
+            stops: stops.to_vec(),
+            scanner: Scanner::default(),
+            stopped: false,
+        }
     }
 
     /// Takes a token, and returns the text that is now certain, which may be none.
@@ -28,21 +34,10 @@ impl TextStream {
         if self.stopped || self.silent_tokens.binary_search(&token).is_ok() {
             return String::new();
         }
-        self.held.extend(self.decoder.add_token_lossy(token));
-        if let Some(start) = self.stops.iter().filter_map(|stop| self.held.find(stop)).min() {
-            self.stopped = true;
-            self.held.truncate(start);
-            return std::mem::take(&mut self.held);
-        }
-        let starts_a_stop =
-            |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[at..]));
-        let certain = self
-            .held
-            .char_indices()
-            .map(|(at, _)| at)
-            .find(starts_a_stop)
-            .unwrap_or(self.held.len());
-        self.held.drain(..certain).collect()
+        self.scanner.push(&self.decoder.add_token_lossy(token).unwrap_or_default());
+        let (text, stop) = self.scanner.take_until(&self.stops);
+        self.stopped = stop.is_some();
+        text
     }
 
     /// Whether a stop string has occurred.
@@ -52,6 +47,6 @@ impl TextStream {
 
     /// The text that was held back. An unfinished character becomes U+FFFD.
     pub fn finish(mut self) -> String {
-        if self.stopped { self.held } else { self.held + &self.decoder.flush() }
+        if self.stopped { String::new() } else { self.scanner.take_rest() + &self.decoder.flush() }
     }
 }

@@ -1,11 +1,13 @@
 //! Jinja chat templates, rendered as transformers renders them.
 
+use std::collections::BTreeMap;
+
 use blockdraft_formats::Checkpoint;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{Environment, Error, ErrorKind, context};
+use minijinja::{Environment, Error, ErrorKind};
 use serde::ser::SerializeStruct;
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use crate::TextError;
 use crate::tojson::tojson;
@@ -74,14 +76,28 @@ impl ChatTemplate {
 
     /// The prompt that asks for the assistant's next turn.
     pub fn render(&self, messages: &[Message]) -> Result<String, TextError> {
-        let variables = context! {
-            messages => Serde(messages),
-            add_generation_prompt => true,
-            bos_token => self.bos_token.as_str(),
-            eos_token => self.eos_token.as_str(),
-        };
-        let rendered =
-            environment().and_then(|environment| environment.render_str(&self.source, variables));
+        self.render_with(&Map::from_iter([("messages".to_owned(), json!(messages))]), true)
+    }
+
+    pub(crate) fn source(&self) -> &str {
+        &self.source
+    }
+
+    pub(crate) fn render_with(
+        &self,
+        variables: &Map<String, Value>,
+        opens_reply: bool,
+    ) -> Result<String, TextError> {
+        let own = [
+            ("add_generation_prompt", json!(opens_reply)),
+            ("bos_token", json!(self.bos_token)),
+            ("eos_token", json!(self.eos_token)),
+        ];
+        let given = variables.iter().map(|(key, value)| (key.as_str(), value));
+        let variables =
+            BTreeMap::from_iter(given.chain(own.iter().map(|(key, value)| (*key, value))));
+        let rendered = environment()
+            .and_then(|environment| environment.render_str(&self.source, Serde(variables)));
         rendered.map_err(|error| TextError::Template {
             file: self.file.clone(),
             cause: error.to_string(),
@@ -97,14 +113,13 @@ fn find_source(checkpoint: &Checkpoint) -> Result<Option<(String, String)>, Text
         Some(settings) => (settings, "chat_template"),
         None => (checkpoint.config()?, "tokenizer.chat_template"),
     };
-    let source =
-        match settings.get::<&serde_json::Value>(key)?.and_then(serde_json::Value::as_array) {
-            Some(named) => named
-                .iter()
-                .find(|entry| entry["name"] == "default")
-                .and_then(|entry| entry["template"].as_str()),
-            None => settings.get(key)?,
-        };
+    let source = match settings.get::<&Value>(key)?.and_then(Value::as_array) {
+        Some(named) => named
+            .iter()
+            .find(|entry| entry["name"] == "default")
+            .and_then(|entry| entry["template"].as_str()),
+        None => settings.get(key)?,
+    };
     Ok(source.map(|source| (settings.file().to_owned(), source.to_owned())))
 }
 

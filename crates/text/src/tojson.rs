@@ -28,6 +28,13 @@ pub(crate) fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     Ok(if ensure_ascii { json.encode_utf16().map(escape).collect() } else { json.into_owned() })
 }
 
+/// The same with no options, for a value that is JSON already and so cannot fail.
+pub(crate) fn dumps(value: &serde_json::Value) -> String {
+    let mut bytes = Vec::new();
+    let _ = value.serialize(&mut Serializer::with_formatter(&mut bytes, Spaced));
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
 /// One line, with a space after each comma and colon.
 struct Spaced;
 

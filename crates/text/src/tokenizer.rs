@@ -1,8 +1,9 @@
 //! Text to token ids and back.
 
 use blockdraft_formats::{Checkpoint, Fields, FormatError};
-use splintr::{AnyTokenizer, GgufVocab};
+use splintr::{AnyTokenizer, GgufVocab, SpecialMode};
 
+use crate::markers::Markers;
 use crate::{TextError, TextStream, o200k};
 
 // Values of `tokenizer.ggml.token_type`.
@@ -14,6 +15,7 @@ const PADDING: u32 = 5;
 pub struct Tokenizer {
     file: String,
     inner: AnyTokenizer,
+    pub(crate) markers: Markers,
     end_tokens: Vec<u32>,
     /// Control tokens that the decoder would print, in order. It skips those of a `tokenizer.json` itself.
     silent_tokens: Vec<u32>,
@@ -64,7 +66,13 @@ impl Tokenizer {
         }
         end_tokens.sort_unstable();
         end_tokens.dedup();
-        Ok(Tokenizer { file, inner, end_tokens, silent_tokens })
+        Ok(Tokenizer {
+            file,
+            markers: Markers::new(inner.special_tokens()),
+            inner,
+            end_tokens,
+            silent_tokens,
+        })
     }
 
     /// The ids of `text`, with nothing added. Special tokens written in it are recognised.
@@ -75,6 +83,25 @@ impl Tokenizer {
     /// The same, with whatever the model expects around a document, such as a start token.
     pub fn encode_document(&self, text: &str) -> Vec<u32> {
         self.inner.encode(text)
+    }
+
+    /// The same as `encode`, except that no special token is recognised.
+    pub(crate) fn encode_ordinary(&self, text: &str) -> Vec<u32> {
+        // This mode refuses nothing, but it comes with the tokens around a document.
+        let ids = self.inner.encode_with(text, &SpecialMode::Ordinary).unwrap_or_default();
+        let around = self.inner.policy().apply_single(vec![u32::MAX]);
+        let before = around.iter().position(|&id| id == u32::MAX).unwrap_or(0);
+        ids[before..ids.len() + 1 + before - around.len()].to_vec()
+    }
+
+    /// The bytes that a token adds to a reply's text: none for a control token, or an unknown one.
+    pub fn token_bytes(&self, token: u32) -> Vec<u8> {
+        let is_silent = self.silent_tokens.binary_search(&token).is_ok();
+        if is_silent {
+            Vec::new()
+        } else {
+            self.inner.decode_token_bytes(token).unwrap_or_default()
+        }
     }
 
     /// The tokens that end a reply.

@@ -25,7 +25,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let (mut loaded, mut request) = args.request.prepare(&args.model)?;
+    let (mut loaded, mut request) = args.request.prepare(|| args.model.load())?;
     let opening = Vec::from_iter(args.system.map(|system| Message::new("system", system)));
     let (mut messages, interactive) = (opening.clone(), io::stdin().is_terminal());
     if interactive {

@@ -1,9 +1,11 @@
 //! `blockdraft fit`
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::{Map, json};
 
-use crate::model_args::ModelArgs;
+use crate::capacity_args::CapacityArgs;
+use crate::input::bytes;
+use crate::model_args::{ModelArgs, Vision};
 use crate::output::{print, size};
 
 #[derive(clap::Args)]
@@ -19,33 +21,22 @@ pub(crate) struct Args {
     json: bool,
     #[command(flatten)]
     model: ModelArgs,
-}
-
-fn bytes(text: &str) -> Result<usize> {
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let (unit, number) = (unit.to_ascii_lowercase(), number.trim().parse::<f64>().ok());
-    let power = ["", "k", "m", "g", "t"]
-        .iter()
-        .position(|&prefix| prefix == unit.trim_end_matches('b').trim_end_matches('i'));
-    let (number, power) =
-        number.zip(power).context("it must be a number with a unit, such as 24GiB or 900MB")?;
-    ensure!(number > 0.0, "it must be above 0");
-    let is_decimal = unit.ends_with('b') && !unit.contains('i');
-    Ok((number * f64::powi(if is_decimal { 1000.0 } else { 1024.0 }, power as i32)) as usize)
+    #[command(flatten)]
+    capacity: CapacityArgs,
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
     let has_vision = args.vision || args.model.names_mmproj();
-    let model = args.model.with_vision(has_vision);
+    let model = args.model.with_vision(Vision::needed_if(has_vision)).with_capacity(args.capacity);
     let files = model.open()?;
     let builder = model.builder(&files);
     let (device, free) = builder.available_memory()?;
     let budget =
         args.memory.or(free).context("there is no card to ask for its memory; give --memory")?;
     let (context, builder) = (builder.wanted_context()?, builder.device(device));
-    let plan = builder.plan(budget)?;
+    let (plan, tokens) = (builder.plan(budget)?, args.capacity.cache_tokens.unwrap_or(context));
     let (parts, total, max_context) =
-        (plan.parts(context), plan.total_bytes(context), plan.max_context(budget));
+        (plan.parts(tokens), plan.total_bytes(tokens), plan.max_context(budget));
     let drafter_tokens = match files.drafter_name() {
         Some(_) => {
             builder.without_drafter().plan(budget)?.max_context(budget).saturating_sub(max_context)
@@ -65,22 +56,10 @@ pub(crate) fn run(args: Args) -> Result<()> {
         print(format_args!("{:<16}{:>12}", name.replace('_', " "), size(bytes).to_string()))?;
     }
     let verdict = if total <= budget { "fits" } else { "does not fit" };
-    print(format_args!(
-        "A context of {context} tokens {verdict} in {} on {device}.",
-        size(budget)
-    ))?;
+    let what = if args.capacity.cache_tokens.is_some() { "cache" } else { "context" };
+    print(format_args!("A {what} of {tokens} tokens {verdict} in {} on {device}.", size(budget)))?;
     print(format_args!("The longest that fits is {max_context} tokens."))?;
     files.drafter_name().map_or(Ok(()), |name| {
         print(format_args!("The drafter, {name}, costs {drafter_tokens} tokens of that."))
     })
-}
-
-#[cfg(test)]
-#[test]
-fn sizes_take_binary_and_decimal_units() {
-    let sizes = ["24GiB", "24 GB", "1.5g", "900mb", "4096"].map(|text| bytes(text).unwrap());
-    assert_eq!(sizes, [24 << 30, 24_000_000_000, 3 << 29, 900_000_000, 4096]);
-    assert!(
-        ["", "GiB", "0GB", "-1GB", "24 parsecs", "NaN"].iter().all(|text| bytes(text).is_err())
-    );
 }

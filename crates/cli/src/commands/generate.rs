@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use blockdraft_runtime::{Image, Message};
 
 use crate::input::{TextArgs, chat_prompt};
-use crate::model_args::ModelArgs;
+use crate::model_args::{ModelArgs, Vision};
 use crate::output::answer;
 use crate::request_args::RequestArgs;
 
@@ -49,8 +49,8 @@ fn ids(list: &str) -> Result<Ids> {
 pub(crate) fn run(args: Args) -> Result<()> {
     let text = args.text.read()?;
     let images = args.image.iter().map(Image::open).collect::<Result<Vec<_>, _>>()?;
-    let model = args.model.with_vision(!images.is_empty());
-    let (mut loaded, mut request) = args.request.prepare(&model)?;
+    let model = args.model.with_vision(Vision::needed_if(!images.is_empty()));
+    let (mut loaded, mut request) = args.request.prepare(|| model.load())?;
     request.prompt = match args.prompt_ids {
         Some(Ids(ids)) => ids,
         None if args.raw => loaded.engine.tokenizer().encode_document(&text),

@@ -6,4 +6,5 @@ pub(crate) mod fit;
 pub(crate) mod generate;
 pub(crate) mod inspect;
 pub(crate) mod perplexity;
+pub(crate) mod serve;
 pub(crate) mod tokenize;

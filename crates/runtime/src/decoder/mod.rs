@@ -1,19 +1,17 @@
 //! The passes of a step, on any backend. The engine numbers its sequences from 0.
 
-mod images;
 #[cfg(test)]
 mod tests;
 
 use blockdraft_backend::{Backend, Profile, Usage};
 use blockdraft_draft::{Accepted, Anchor, Drafter};
 use blockdraft_formats::Checkpoint;
-use blockdraft_models::{Input, LoadOptions, Logits, Model, ModelConfig, VisionTower};
+use blockdraft_models::{Input, LoadOptions, Logits, Model, ModelConfig, Pixels, VisionTower};
 use blockdraft_verify::{Lattice, Planner, Sampler, Step, Tree};
 
-use self::images::Shown;
 use crate::error::Result;
 use crate::fit::WeightBytes;
-use crate::image_prompt::Placed;
+use crate::image_prompt::Seen;
 
 /// The sequence of a request that runs alone.
 pub(crate) const ALONE: usize = 0;
@@ -48,31 +46,30 @@ pub(crate) trait Decode: Send {
     fn committed(&self, sequence: usize) -> &[u32];
     /// Keeps at most the first `len` of them: none, if a cache cannot go back that far.
     fn truncate(&mut self, sequence: usize, len: usize);
-    /// Like `rewind_to`, but keeps nothing that saw other images. The positions of `images` take
-    /// their embeddings in the passes that follow.
-    fn rewind_and_show(
-        &mut self,
-        sequence: usize,
-        tokens: &[u32],
-        images: &[Placed],
-    ) -> Result<usize>;
+    /// Whether `truncate` could keep `len` of them.
+    fn can_go_back(&self, sequence: usize, len: usize) -> bool;
+    /// Makes `to` a copy of `from`, in every cache.
+    fn fork(&mut self, from: usize, to: usize) -> Result<()>;
+    /// Lets the drafter go back as far as the target, so that it costs the prefix cache no hit.
+    fn match_retention(&mut self);
+    /// None if every cache can go back to any position, else the longest window among those that cannot.
+    fn retained(&self) -> Option<usize>;
+    /// Those among the committed tokens, and in the prompt that is being read.
+    fn images(&self, sequence: usize) -> &[Seen];
+    fn set_images(&mut self, sequence: usize, images: Vec<Seen>);
+    /// A row of embeddings for each of an image's tokens.
+    fn embed(&mut self, pixels: &Pixels) -> Result<Vec<f32>>;
+    /// A sequence's pages in the target's layers that see every position. The others' follow from those.
+    fn pages(&self, sequence: usize) -> &[u32];
+    fn pages_in_use(&self) -> usize;
     /// A lattice for each anchor, or none if there is no drafter.
     fn draft(&mut self, anchors: &[Anchor<'_>], depth: usize) -> Result<Vec<Lattice>>;
-    /// Runs a chain that will be committed whole, and samples after it if there is a sampler.
-    fn run(
-        &mut self,
-        sequence: usize,
-        chain: &Tree,
-        sampler: Option<&mut Sampler>,
-    ) -> Result<Option<u32>>;
-    /// Runs the target over a tree for each of `sequences`, and walks them.
-    fn verify(
-        &mut self,
-        sequences: &[usize],
-        trees: &mut [(&Tree, &mut Sampler)],
-    ) -> Result<Vec<Vec<Step>>>;
-    /// Runs a chain that will be committed whole, and returns every node's logits.
-    fn logits(&mut self, chain: &Tree) -> Result<Vec<f32>>;
+    /// One pass of the target.
+    fn forward(&mut self, inputs: &[Input<'_>]) -> Result<()>;
+    /// Walks the last pass's logits, which are those of each tree's nodes in turn.
+    fn walk(&mut self, trees: &mut [(&Tree, &mut Sampler)]) -> Result<Vec<Vec<Step>>>;
+    /// One row of them.
+    fn logits_of(&mut self, row: usize) -> Result<Vec<f32>>;
     /// Keeps a path of each tree of the last pass, in its order, and passes them on to the drafter.
     fn commit(&mut self, paths: &[(usize, &Tree, &[usize])]) -> Result<()>;
     /// Waits for what a backend has queued.
@@ -97,11 +94,10 @@ pub(crate) struct Decoder<B: Backend> {
     sequences: Vec<Sequence>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Sequence {
     committed: Vec<u32>,
-    /// The images among the committed tokens, and in the prompt that is being run.
-    images: Vec<Shown>,
+    images: Vec<Seen>,
 }
 
 impl Source<'_> {
@@ -158,20 +154,11 @@ impl<B: Backend> Decoder<B> {
         &mut self.sequences[sequence]
     }
 
-    /// A pass over a chain of one sequence's prompt.
-    fn forward(
-        &mut self,
-        sequence: usize,
-        chain: &Tree,
-        logits: Logits,
-    ) -> Result<(&mut B, &B::Buffer)> {
-        let first = self.sequence(sequence).committed.len();
-        let embeddings =
-            images::rows_within(&self.sequences[sequence].images, first..first + chain.width());
-        let input = Input::new(sequence, chain, logits).kept().with_embeddings(&embeddings);
-        let taps = self.active.map_or(&[][..], |number| self.drafters[number].taps());
-        let logits = self.model.forward(&mut self.backend, &[input], taps)?;
-        Ok((&mut self.backend, logits))
+    pub(crate) fn with_vision(mut self, tower: Option<&Checkpoint>) -> Result<Self> {
+        let load =
+            |tower| VisionTower::load(&mut self.backend, tower, self.model.config(), self.options);
+        self.tower = tower.map(load).transpose()?;
+        Ok(self)
     }
 }
 
@@ -238,23 +225,56 @@ impl<B: Backend> Decode for Decoder<B> {
             self.active.map_or(kept, |number| self.drafters[number].truncate(sequence, kept));
         let Sequence { committed, images } = self.sequence(sequence);
         committed.truncate(also_kept);
-        images.retain(|shown| shown.ends_by(also_kept));
+        images.retain(|image| image.positions.start < also_kept);
         if also_kept != kept {
             self.truncate(sequence, 0);
         }
     }
 
-    fn rewind_and_show(
-        &mut self,
-        sequence: usize,
-        tokens: &[u32],
-        images: &[Placed],
-    ) -> Result<usize> {
-        let alike = images::first_other(&self.sequence(sequence).images, images);
-        let shown = self.embed_images(sequence, images)?;
-        let kept = <dyn Decode>::rewind_to(self, sequence, &tokens[..alike.min(tokens.len())]);
-        self.sequence(sequence).images = shown;
-        Ok(kept)
+    fn can_go_back(&self, sequence: usize, len: usize) -> bool {
+        self.model.can_go_back(sequence, len)
+            && self.drafter().is_none_or(|drafter| drafter.can_go_back(sequence, len))
+    }
+
+    fn fork(&mut self, from: usize, to: usize) -> Result<()> {
+        // Should a copy fail, `to` must not claim its old text.
+        self.truncate(to, 0);
+        self.model.fork(&mut self.backend, from, to)?;
+        if let Some(number) = self.active {
+            self.drafters[number].fork(&mut self.backend, from, to)?;
+        }
+        *self.sequence(to) = self.sequence(from).clone();
+        Ok(())
+    }
+
+    fn match_retention(&mut self) {
+        let reach = self.config().reach().unwrap_or(usize::MAX);
+        self.drafters.iter_mut().for_each(|drafter| drafter.retain(reach));
+    }
+
+    fn retained(&self) -> Option<usize> {
+        self.config().reach().max(self.drafter().and_then(Drafter::retained))
+    }
+
+    fn images(&self, sequence: usize) -> &[Seen] {
+        self.sequences.get(sequence).map_or(&[], |sequence| &sequence.images)
+    }
+
+    fn set_images(&mut self, sequence: usize, images: Vec<Seen>) {
+        self.sequence(sequence).images = images;
+    }
+
+    fn embed(&mut self, pixels: &Pixels) -> Result<Vec<f32>> {
+        let tower = self.tower.as_ref().expect("only a tower lets images be placed");
+        Ok(tower.embed(&mut self.backend, &tower.config().patches(pixels))?)
+    }
+
+    fn pages(&self, sequence: usize) -> &[u32] {
+        self.model.full_cache().pages(sequence)
+    }
+
+    fn pages_in_use(&self) -> usize {
+        self.model.full_cache().pages_in_use()
     }
 
     fn draft(&mut self, anchors: &[Anchor<'_>], depth: usize) -> Result<Vec<Lattice>> {
@@ -267,38 +287,17 @@ impl<B: Backend> Decode for Decoder<B> {
         )?)
     }
 
-    fn run(
-        &mut self,
-        sequence: usize,
-        chain: &Tree,
-        sampler: Option<&mut Sampler>,
-    ) -> Result<Option<u32>> {
-        let wanted = if sampler.is_some() { Logits::Last } else { Logits::None };
-        let (backend, logits) = self.forward(sequence, chain, wanted)?;
-        let Some(sampler) = sampler else { return Ok(None) };
-        let last = Tree::new(chain.tokens()[chain.width() - 1]);
-        Ok(Some(backend.walk(logits, &mut [(&last, sampler)])?[0][0].token))
-    }
-
-    fn verify(
-        &mut self,
-        sequences: &[usize],
-        trees: &mut [(&Tree, &mut Sampler)],
-    ) -> Result<Vec<Vec<Step>>> {
-        let inputs =
-            Vec::from_iter(sequences.iter().zip(&*trees).map(|(&sequence, &(tree, _))| {
-                let input = Input::new(sequence, tree, Logits::All);
-                // A lone anchor is sure to be committed, which saves recurrent layers a second walk.
-                if tree.width() == 1 { input.kept() } else { input }
-            }));
+    fn forward(&mut self, inputs: &[Input<'_>]) -> Result<()> {
         let taps = self.active.map_or(&[][..], |number| self.drafters[number].taps());
-        let logits = self.model.forward(&mut self.backend, &inputs, taps)?;
-        Ok(self.backend.walk(logits, trees)?)
+        Ok(self.model.forward(&mut self.backend, inputs, taps).map(drop)?)
     }
 
-    fn logits(&mut self, chain: &Tree) -> Result<Vec<f32>> {
-        let (backend, logits) = self.forward(ALONE, chain, Logits::All)?;
-        Ok(backend.read(logits)?)
+    fn walk(&mut self, trees: &mut [(&Tree, &mut Sampler)]) -> Result<Vec<Vec<Step>>> {
+        Ok(self.backend.walk(self.model.logits(), trees)?)
+    }
+
+    fn logits_of(&mut self, row: usize) -> Result<Vec<f32>> {
+        Ok(self.backend.read_row(self.model.logits(), row)?)
     }
 
     fn commit(&mut self, paths: &[(usize, &Tree, &[usize])]) -> Result<()> {
@@ -341,14 +340,39 @@ impl<B: Backend> Decode for Decoder<B> {
     }
 }
 
-impl dyn Decode {
+impl dyn Decode + '_ {
     /// Keeps what the caches hold of the start of `tokens`, and returns its length. Rows have the
     /// same bits in any pass, so reusing them changes nothing.
     pub(crate) fn rewind_to(&mut self, sequence: usize, tokens: &[u32]) -> usize {
         let shared =
             self.committed(sequence).iter().zip(tokens).take_while(|(a, b)| a == b).count();
-        self.truncate(sequence, shared);
+        let first_image =
+            self.images(sequence).first().map_or(shared, |image| image.positions.start);
+        self.truncate(sequence, shared.min(first_image));
         self.committed(sequence).len()
+    }
+
+    /// Runs the target over a tree for each of `sequences`, with logits for every node.
+    pub(crate) fn forward_trees(&mut self, sequences: &[usize], trees: &[&Tree]) -> Result<()> {
+        let inputs = sequences.iter().zip(trees).map(|(&sequence, tree)| {
+            let input = Input::new(sequence, tree, Logits::All);
+            // A lone anchor is sure to be committed, which saves recurrent layers a second walk.
+            if tree.width() == 1 { input.kept() } else { input }
+        });
+        self.forward(&Vec::from_iter(inputs))
+    }
+
+    /// The same with one tree for all, and a greedy walk of each.
+    pub(crate) fn verify(&mut self, sequences: &[usize], tree: &Tree) -> Result<()> {
+        let mut samplers = vec![Sampler::new(Default::default(), &[])?; sequences.len()];
+        self.forward_trees(sequences, &vec![tree; sequences.len()])?;
+        self.walk(&mut Vec::from_iter(samplers.iter_mut().map(|sampler| (tree, sampler)))).map(drop)
+    }
+
+    /// Runs a chain that will be committed whole, and returns every node's logits.
+    pub(crate) fn logits(&mut self, chain: &Tree) -> Result<Vec<Vec<f32>>> {
+        self.forward(&[Input::new(ALONE, chain, Logits::All).kept()])?;
+        (0..chain.width()).map(|row| self.logits_of(row)).collect()
     }
 
     /// Keeps all of the chain that was run last.
@@ -366,7 +390,13 @@ impl dyn Decode {
         let (mut chunks, mut sampled) =
             (tokens.chunks(self.prefill_rows()).map(Tree::chain).peekable(), None);
         while let Some(chain) = chunks.next() {
-            sampled = self.run(sequence, &chain, sampler.take_if(|_| chunks.peek().is_none()))?;
+            let sampler = sampler.take_if(|_| chunks.peek().is_none());
+            let wanted = if sampler.is_some() { Logits::Last } else { Logits::None };
+            self.forward(&[Input::new(sequence, &chain, wanted).kept()])?;
+            if let Some(sampler) = sampler {
+                let last = Tree::new(tokens[tokens.len() - 1]);
+                sampled = Some(self.walk(&mut [(&last, sampler)])?[0][0].token);
+            }
             self.commit_chain(sequence, &chain)?;
         }
         self.finish()?;

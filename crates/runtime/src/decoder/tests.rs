@@ -49,6 +49,14 @@ impl Drafter<Cpu> for Oracle {
         self.seen
     }
 
+    fn can_go_back(&self, _: usize, _: usize) -> bool {
+        true
+    }
+
+    fn fork(&mut self, _: &mut Cpu, _: usize, _: usize) -> std::result::Result<(), DraftError> {
+        panic!("the oracle follows one sequence")
+    }
+
     fn draft(
         &mut self,
         _: &mut Cpu,

@@ -164,9 +164,9 @@ impl Trial {
     /// The mean seconds from the start of the batch to a reply's first token.
     pub(super) fn first_token(&self) -> f64 {
         let times: Vec<Duration> = match self {
-            Trial::Own(replies) => (1..=replies.len())
-                .map(|read| replies[..read].iter().map(|reply| reply.prefill_time).sum())
-                .collect(),
+            Trial::Own(replies) => {
+                replies.iter().map(|own| own.queue_time + own.prefill_time).collect()
+            }
             Trial::Peer(replies) => replies.iter().map(|reply| reply.first).collect(),
         };
         times.iter().sum::<Duration>().as_secs_f64() / times.len() as f64

@@ -1,0 +1,103 @@
+//! Who runs: requests start in order while there are pages, and the latest gives way when they run out.
+
+use blockdraft_kv::PAGE_LEN;
+
+use super::Scheduler;
+use super::cache::{Hit, shared_len};
+use super::job::Job;
+use crate::error::Result;
+
+/// A shared start that is shorter than this is worth neither a wait nor a checkpoint.
+const WORTH_SHARING: usize = 64;
+
+/// The number of different pages in some sequences.
+pub(super) fn distinct<'a>(sequences: impl Iterator<Item = &'a [u32]>) -> usize {
+    let (mut is_counted, mut count) = (Vec::new(), 0);
+    for &page in sequences.flatten() {
+        is_counted.resize(is_counted.len().max(page as usize + 1), false);
+        count += usize::from(!std::mem::replace(&mut is_counted[page as usize], true));
+    }
+    count
+}
+
+impl Scheduler<'_> {
+    pub(super) fn admit(&mut self) -> Result<()> {
+        let mut next = 0;
+        while self.running.len() < self.capacity.parallel
+            && let Some(job) = self.waiting.get(next)
+        {
+            let hit = self.cache.find(&*self.engine.decoder, (job.context(), &job.seen()));
+            if self.is_being_read(job, hit) {
+                next += 1;
+            } else if self.running.is_empty() || self.has_pages_for(job, hit) {
+                self.start(next, hit)?;
+            } else {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a running request is about to read much of this one's prompt, which it can then share.
+    fn is_being_read(&self, job: &Job<'_>, hit: Hit) -> bool {
+        let (decoder, seen) = (&*self.engine.decoder, job.seen());
+        self.running.iter().filter(|other| other.unread(decoder) > 0).any(|other| {
+            let shared = shared_len((job.context(), &seen), (&other.tokens, &other.seen()));
+            shared >= hit.len + WORTH_SHARING && shared > decoder.committed(other.sequence).len()
+        })
+    }
+
+    /// Whether it would fit if the prefix cache gave up everything, with a page to spare for each request.
+    fn has_pages_for(&self, job: &Job<'_>, hit: Hit) -> bool {
+        let decoder = &*self.engine.decoder;
+        let shared = &decoder.pages(hit.sequence)[..hit.len / PAGE_LEN];
+        let held = self.running.iter().map(|job| decoder.pages(job.sequence)).chain([shared]);
+        let needed = distinct(held) + self.pages_owed() + job.pages() + 1 - shared.len();
+        needed + self.running.len() <= self.page_limit()
+    }
+
+    fn start(&mut self, index: usize, hit: Hit) -> Result<()> {
+        let sequence = self.cache.resume(&mut *self.engine.decoder, hit)?;
+        let mut job = self.waiting.remove(index).expect("it was found there");
+        job.sequence = sequence;
+        self.engine.decoder.set_images(sequence, job.seen());
+        // Two texts have parted here, so a third may.
+        if self.leaves_checkpoints() && hit.shared >= hit.len + WORTH_SHARING {
+            job.marks.push(hit.shared);
+        }
+        let reply = &mut job.writer.reply;
+        if reply.prefilled == 0 {
+            (reply.cached, reply.queue_time) = (hit.len, job.arrival.elapsed());
+        }
+        self.running.push(job);
+        Ok(())
+    }
+
+    /// The pages that running requests may take before their next steps end.
+    fn pages_owed(&self) -> usize {
+        let held = |job: &Job<'_>| self.engine.decoder.pages(job.sequence).len();
+        // A last page that is shared must be copied.
+        self.running.iter().map(|job| 1 + job.pages().saturating_sub(held(job))).sum()
+    }
+
+    /// Shrinks the prefix cache, and then sets requests aside, until the rest have their pages. One
+    /// that is set aside leaves its text in the cache, and reads again only what is evicted.
+    pub(super) fn make_room(&mut self) {
+        loop {
+            let needed = self.engine.decoder.pages_in_use() + self.pages_owed();
+            let lacking = needed.saturating_sub(self.page_limit());
+            if lacking == 0 {
+                return;
+            }
+            if !self.cache.evict(&mut *self.engine.decoder, lacking * PAGE_LEN) {
+                // A lone request always fits.
+                let has_company = self.running.len() > 1;
+                let Some(mut job) = self.running.pop_if(|_| has_company) else { return };
+                self.cache.release(&mut *self.engine.decoder, job.sequence);
+                job.embedded.clear();
+                self.waiting.push_front(job);
+                self.preemptions += 1;
+            }
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! One request, from its arrival to its last token. All that it needs to resume is here.
+
+use std::time::Instant;
+
+use blockdraft_kv::PAGE_LEN;
+use blockdraft_text::Grammar;
+use blockdraft_verify::{Guesser, Planner, Sampler, Speculation, Step, Tree};
+
+use crate::decoder::Decode;
+use crate::error::Result;
+use crate::image_prompt::{Placed, Seen};
+use crate::writer::Writer;
+use crate::{Engine, Listener, Logprobs, Prepared};
+
+pub(super) struct Job<'a> {
+    /// The prompt, and the reply so far.
+    pub(super) tokens: Vec<u32>,
+    pub(super) images: Vec<Placed>,
+    /// The embeddings of the images that the last pass touched, each with its index.
+    pub(super) embedded: Vec<(usize, Vec<f32>)>,
+    /// The lengths at which to leave a checkpoint.
+    pub(super) marks: Vec<usize>,
+    /// Its number in the decoder, while it runs.
+    pub(super) sequence: usize,
+    pub(super) writer: Writer<'a>,
+    pub(super) sampler: Sampler,
+    /// None until it has its first token.
+    pub(super) guesser: Option<Guesser>,
+    pub(super) speculation: Speculation,
+    pub(super) arrival: Instant,
+    pub(super) is_traced: bool,
+    grammar: Option<Grammar>,
+    logprobs: Option<usize>,
+}
+
+impl<'a> Job<'a> {
+    pub(super) fn new(
+        engine: &Engine,
+        Prepared { request, images, limit }: Prepared,
+        listener: Box<dyn Listener + 'a>,
+    ) -> Result<Self> {
+        let (speculation, tokenizer) = (engine.speculation(&request)?, engine.tokenizer());
+        let end_tokens = if request.ignore_eos { &[] } else { tokenizer.end_tokens() };
+        let stream = tokenizer.stream(&request.stops)?;
+        Ok(Job {
+            marks: vec![request.prompt.len().saturating_sub(request.generation_prompt.max(1))],
+            sampler: Sampler::new(request.sampling, &request.prompt)?,
+            writer: Writer::new(stream, end_tokens.to_vec(), limit, listener),
+            tokens: request.prompt,
+            images,
+            embedded: Vec::new(),
+            sequence: 0,
+            guesser: None,
+            speculation,
+            arrival: Instant::now(),
+            is_traced: request.trace,
+            grammar: request.grammar,
+            logprobs: request.logprobs,
+        })
+    }
+
+    /// The tokens that a cache could hold for it. The last must run, to give logits.
+    pub(super) fn context(&self) -> &[u32] {
+        &self.tokens[..self.tokens.len() - 1]
+    }
+
+    pub(super) fn seen(&self) -> Vec<Seen> {
+        self.images.iter().map(|image| image.seen.clone()).collect()
+    }
+
+    /// The tokens that it must still read before it can take part in steps.
+    pub(super) fn unread(&self, decoder: &dyn Decode) -> usize {
+        let anchors = usize::from(self.guesser.is_some());
+        self.tokens.len() - anchors - decoder.committed(self.sequence).len()
+    }
+
+    /// The pages that it may hold by its next step.
+    pub(super) fn pages(&self) -> usize {
+        let rows = self.speculation.width.unwrap_or(Planner::MOST_ROWS);
+        (self.tokens.len() + rows).div_ceil(PAGE_LEN)
+    }
+
+    pub(super) fn is_constrained(&self) -> bool {
+        self.grammar.is_some()
+    }
+
+    /// Writes tokens down `tree`, whose logits start at `first_row`, until the reply leaves it or ends.
+    /// Returns the nodes that it reached. `walked` is the backend's walk, which knows no grammar.
+    pub(super) fn follow(
+        &mut self,
+        decoder: &mut dyn Decode,
+        (tree, first_row): (&Tree, usize),
+        walked: &[Step],
+    ) -> Result<Vec<usize>> {
+        let (mut path, mut next) = (Vec::new(), Some(0));
+        while let Some(node) = next.take().filter(|_| !self.writer.has_ended()) {
+            let logits = match self.is_constrained() || self.logprobs.is_some() {
+                true => decoder.logits_of(first_row + node)?,
+                false => Vec::new(),
+            };
+            let chosen = match &mut self.grammar {
+                Some(grammar) => sample_within(grammar, &mut self.sampler, logits.clone()),
+                None => Ok(walked[path.len()].token),
+            };
+            path.push(node);
+            match chosen {
+                Ok(token) => {
+                    let logprobs = self.logprobs.map(|top| Logprobs::new(&logits, token, top));
+                    self.writer.push(token, logprobs);
+                    self.tokens.push(token);
+                    next = tree.child(node, token);
+                }
+                Err(error) => self.writer.fail(error),
+            }
+        }
+        Ok(path)
+    }
+}
+
+/// The grammar sees only tokens that are kept, so a rejected draft needs no rolling back.
+fn sample_within(
+    grammar: &mut Grammar,
+    sampler: &mut Sampler,
+    mut logits: Vec<f32>,
+) -> Result<u32> {
+    grammar.mask(&mut logits)?;
+    let token = sampler.sample(&logits)?;
+    grammar.advance(token)?;
+    Ok(token)
+}
+
+/// The backend's walk of each job's tree. A constrained job's own sampler is left for `follow`.
+pub(super) fn walk(
+    decoder: &mut dyn Decode,
+    jobs: &mut [&mut Job<'_>],
+    trees: &[&Tree],
+) -> Result<Vec<Vec<Step>>> {
+    let mut stand_ins = vec![Sampler::new(Default::default(), &[])?; jobs.len()];
+    let samplers = jobs
+        .iter_mut()
+        .zip(&mut stand_ins)
+        .map(|(job, stand_in)| if job.is_constrained() { stand_in } else { &mut job.sampler });
+    decoder.walk(&mut Vec::from_iter(trees.iter().copied().zip(samplers)))
+}

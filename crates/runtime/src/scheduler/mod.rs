@@ -1,0 +1,172 @@
+//! Continuous batching: requests join and leave between passes.
+
+mod admit;
+mod cache;
+mod job;
+mod prefill;
+mod step;
+
+use std::collections::VecDeque;
+
+use blockdraft_kv::PAGE_LEN;
+use blockdraft_verify::Planner;
+
+use self::cache::PrefixCache;
+use self::job::Job;
+use crate::error::Result;
+use crate::{Engine, Error, Listener, Prepared, StepRecord};
+
+/// What a scheduler may hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capacity {
+    /// Requests that run at once.
+    pub parallel: usize,
+    /// Texts that the prefix cache keeps, besides the last of each place that a request runs in.
+    pub checkpoints: usize,
+    /// Positions in the KV cache, for running requests and the prefix cache together.
+    pub tokens: usize,
+}
+
+/// What a scheduler holds now.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Load {
+    /// Requests that are reading their prompts or writing their replies.
+    pub running: usize,
+    /// Requests that wait for a place or for pages.
+    pub waiting: usize,
+    /// Texts in the prefix cache.
+    pub cached: usize,
+    /// KV pages that running requests hold.
+    pub pages_running: usize,
+    /// Those that only the prefix cache holds.
+    pub pages_cached: usize,
+    /// Those that the allocator has handed out. Any more than the two above would be a leak.
+    pub pages_in_use: usize,
+    /// Those that it may hand out.
+    pub pages: usize,
+    /// How often a request has been set aside for lack of pages.
+    pub preemptions: u64,
+}
+
+/// Runs many requests on one engine. Each gets the tokens that it would get alone.
+pub struct Scheduler<'a> {
+    engine: &'a mut Engine,
+    capacity: Capacity,
+    cache: PrefixCache,
+    waiting: VecDeque<Job<'a>>,
+    /// In the order in which they started.
+    running: Vec<Job<'a>>,
+    preemptions: u64,
+    /// Whether steps wait until every prompt has been read.
+    reads_first: bool,
+}
+
+impl<'a> Scheduler<'a> {
+    /// A scheduler with the engine's [`capacity`](Engine::capacity).
+    pub fn new(engine: &'a mut Engine) -> Self {
+        let capacity = engine.capacity;
+        Scheduler {
+            cache: PrefixCache::new(capacity.parallel, capacity.checkpoints),
+            engine,
+            capacity,
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            preemptions: 0,
+            reads_first: false,
+        }
+    }
+
+    /// One for a fixed batch, which all runs at once whatever memory that takes.
+    pub(crate) fn for_batch(engine: &'a mut Engine, requests: usize) -> Self {
+        let capacity = Capacity { parallel: requests, checkpoints: 0, tokens: usize::MAX / 2 };
+        let cache = PrefixCache::new(requests, 0);
+        Scheduler { capacity, cache, reads_first: true, ..Scheduler::new(engine) }
+    }
+
+    /// Queues a request that this engine's [`Intake`](crate::Intake) has prepared. If it is refused,
+    /// the listener is dropped unused.
+    pub fn submit(&mut self, request: Prepared, listener: impl Listener + 'a) -> Result<()> {
+        let mut job = Job::new(self.engine, request, Box::new(listener))?;
+        if !self.leaves_checkpoints() {
+            job.marks.clear();
+        }
+        self.waiting.push_back(job);
+        Ok(())
+    }
+
+    /// Whether no request is running or waiting.
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    /// Starts what there is room for, reads one chunk of prompts, and takes one step for all the
+    /// requests that have read theirs. Returns each one's part in that step.
+    ///
+    /// An error ends every running request. Those that wait can still run.
+    pub fn turn(&mut self) -> Result<Vec<StepRecord>> {
+        let records = self.try_turn();
+        if let Err(error) = &records {
+            for job in &mut self.running {
+                self.engine.decoder.truncate(job.sequence, 0);
+                job.writer.fail(Error::Aborted { cause: error.to_string() });
+            }
+        }
+        self.close_ended();
+        records
+    }
+
+    fn try_turn(&mut self) -> Result<Vec<StepRecord>> {
+        self.close_ended();
+        self.admit()?;
+        self.make_room();
+        if self.prefill()? {
+            self.close_ended();
+            if self.reads_first {
+                return Ok(Vec::new());
+            }
+            self.make_room();
+        }
+        self.step()
+    }
+
+    fn close_ended(&mut self) {
+        let is_over = |job: &mut Job<'_>| job.writer.has_ended() || job.writer.listener.is_gone();
+        let mut waiting = Vec::from(std::mem::take(&mut self.waiting));
+        waiting.extract_if(.., is_over).for_each(|job| job.writer.close());
+        self.waiting = waiting.into();
+        for job in self.running.extract_if(.., is_over) {
+            self.cache.release(&mut *self.engine.decoder, job.sequence);
+            job.guesser.into_iter().for_each(|guesser| self.engine.planner.retire(guesser));
+            job.writer.close();
+        }
+    }
+
+    /// Whether to stop within a prompt for a checkpoint. Caches that can be cut back need none.
+    fn leaves_checkpoints(&self) -> bool {
+        self.cache.has_checkpoints() && self.engine.decoder.retained().is_some()
+    }
+
+    fn page_limit(&self) -> usize {
+        (self.capacity.tokens + Planner::MOST_ROWS).div_ceil(PAGE_LEN)
+    }
+
+    /// What it holds now.
+    pub fn load(&self) -> Load {
+        let (decoder, entries) = (&*self.engine.decoder, self.cache.entries(&*self.engine.decoder));
+        let running = self.running.iter().map(|job| decoder.pages(job.sequence));
+        let pages_running = admit::distinct(running.clone());
+        let all = admit::distinct(running.chain(entries.iter().map(|&entry| decoder.pages(entry))));
+        Load {
+            running: self.running.len(),
+            waiting: self.waiting.len(),
+            cached: entries.len(),
+            pages_running,
+            pages_cached: all - pages_running,
+            pages_in_use: decoder.pages_in_use(),
+            pages: self.page_limit(),
+            preemptions: self.preemptions,
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Reading a request's JSON, with errors that name the field.
+
+use std::fmt::Display;
+
+use axum::body::{Body, HttpBody};
+use axum::http::StatusCode;
+use futures_util::StreamExt;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::error::{ApiError, Result};
+use crate::limits;
+
+pub(crate) async fn read(body: Body, most: usize) -> Result<Vec<u8>> {
+    let (announced, mut chunks) = (body.size_hint().lower(), body.into_data_stream());
+    let mut bytes = Vec::new();
+    let reading = async {
+        while announced <= most as u64 && bytes.len() <= most {
+            let Some(chunk) = chunks.next().await else { return Ok(true) };
+            bytes
+                .extend_from_slice(&chunk.map_err(|error| {
+                    ApiError::invalid(format!("cannot read the body: {error}"))
+                })?);
+        }
+        Ok::<_, ApiError>(false)
+    };
+    let late = format!("the body took more than {} seconds to arrive", limits::BODY_TIME.as_secs());
+    let timed = tokio::time::timeout(limits::BODY_TIME, reading).await;
+    if timed.map_err(|_| ApiError::new(StatusCode::REQUEST_TIMEOUT, late))?? {
+        return Ok(bytes);
+    }
+    // A client that is cut off while it sends would see a broken pipe, and not the answer.
+    tokio::spawn(tokio::time::timeout(limits::BODY_TIME, async move {
+        while let Some(Ok(_)) = chunks.next().await {}
+    }));
+    Err(ApiError::new(
+        StatusCode::PAYLOAD_TOO_LARGE,
+        format!("the body is larger than the limit of {most} bytes"),
+    ))
+}
+
+fn depth(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
+        Value::Object(map) => 1 + map.values().map(depth).max().unwrap_or(0),
+        _ => 0,
+    }
+}
+
+pub(crate) fn parse(bytes: &[u8]) -> Result<Value> {
+    let too_deep = || format!("the JSON is nested more than {} deep", limits::JSON_DEPTH);
+    match serde_json::from_slice(bytes) {
+        Ok(value) if depth(&value) > limits::JSON_DEPTH => Err(too_deep()),
+        Ok(object @ Value::Object(_)) => Ok(object),
+        Ok(_) => Err("the body must be a JSON object".to_owned()),
+        // The parser has a limit of its own, further down.
+        Err(error) if error.to_string().starts_with("recursion limit") => Err(too_deep()),
+        Err(error) => Err(format!("the body is not valid JSON: {error}")),
+    }
+    .map_err(ApiError::invalid)
+}
+
+/// A value in a request, with its path. One that is absent is null.
+#[derive(Clone)]
+pub(crate) struct Field<'a> {
+    pub(crate) value: &'a Value,
+    pub(crate) path: String,
+}
+
+impl<'a> Field<'a> {
+    pub(crate) fn root(value: &'a Value) -> Self {
+        Field { value, path: String::new() }
+    }
+
+    pub(crate) fn at(&self, key: &str) -> Field<'a> {
+        let dot = if self.path.is_empty() { "" } else { "." };
+        Field { value: &self.value[key], path: format!("{}{dot}{key}", self.path) }
+    }
+
+    pub(crate) fn is_given(&self) -> bool {
+        !self.value.is_null()
+    }
+
+    /// This if it is given, else `other`.
+    pub(crate) fn or(self, other: Field<'a>) -> Field<'a> {
+        if self.is_given() || !other.is_given() { self } else { other }
+    }
+
+    pub(crate) fn refuse(&self, reason: impl Display) -> ApiError {
+        let mut error = ApiError::invalid(format!("`{}` {reason}", self.path));
+        error.param = Some(self.path.clone());
+        error
+    }
+
+    pub(crate) fn get<T: Deserialize<'a>>(&self) -> Result<Option<T>> {
+        Option::deserialize(self.value)
+            .map_err(|error| self.refuse(format_args!("is wrong: {error}")))
+    }
+
+    pub(crate) fn require<T: Deserialize<'a>>(&self) -> Result<T> {
+        self.get()?.ok_or_else(|| self.refuse("is required"))
+    }
+
+    pub(crate) fn or_default<T: Deserialize<'a> + Default>(&self) -> Result<T> {
+        Ok(self.get()?.unwrap_or_default())
+    }
+
+    pub(crate) fn count(&self, least: usize, most: usize) -> Result<Option<usize>> {
+        let count = self
+            .value
+            .as_u64()
+            .map(|count| count as usize)
+            .filter(|count| (least..=most).contains(count));
+        match (count, most) {
+            (None, usize::MAX) if self.is_given() => {
+                Err(self.refuse(format_args!("must be a whole number, at least {least}")))
+            }
+            (None, _) if self.is_given() => {
+                Err(self.refuse(format_args!("must be a whole number from {least} to {most}")))
+            }
+            _ => Ok(count),
+        }
+    }
+
+    /// Itself, unless it is given and is no object.
+    pub(crate) fn object(self) -> Result<Field<'a>> {
+        if self.is_given() && !self.value.is_object() {
+            Err(self.refuse("must be an object"))
+        } else {
+            Ok(self)
+        }
+    }
+
+    /// The items of a list, which has none if it is absent.
+    pub(crate) fn items(&self) -> Result<Vec<Field<'a>>> {
+        let item = |(index, value)| Field { value, path: format!("{}[{index}]", self.path) };
+        match self.value {
+            Value::Null => Ok(Vec::new()),
+            Value::Array(items) => Ok(items.iter().enumerate().map(item).collect()),
+            _ => Err(self.refuse("must be a list")),
+        }
+    }
+
+    pub(crate) fn some_items(&self) -> Result<Vec<Field<'a>>> {
+        Some(self.items()?)
+            .filter(|items| !items.is_empty())
+            .ok_or_else(|| self.refuse("must be a list that is not empty"))
+    }
+}

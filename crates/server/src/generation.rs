@@ -1,0 +1,176 @@
+//! From what any API asks for to replies in the engine's queue.
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use blockdraft_runtime::{Image, Reply, Request};
+use blockdraft_text::chat::Conversation;
+use serde_json::{Value, json};
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::mpsc::{self, UnboundedReceiver};
+
+use crate::error::{ApiError, Result};
+use crate::limits;
+use crate::relay::{End, Reading, Relay, Update};
+use crate::state::State;
+
+/// What a request asks for.
+pub(crate) struct Ask {
+    /// All but the prompt.
+    pub(crate) request: Request,
+    pub(crate) prompts: Vec<Vec<u32>>,
+    /// Replies to each prompt.
+    pub(crate) choices: usize,
+    pub(crate) reading: Reading,
+}
+
+/// The replies to a request, on their way. Dropping it cancels them.
+pub(crate) struct Generation {
+    pub(crate) updates: UnboundedReceiver<Result<Update>>,
+    pub(crate) totals: Totals,
+}
+
+/// The figures of the replies that have ended.
+#[derive(Default)]
+pub(crate) struct Totals {
+    pub(crate) unfinished: usize,
+    pub(crate) prompt_tokens: usize,
+    pub(crate) completion_tokens: usize,
+    pub(crate) reasoning_tokens: usize,
+    choices: usize,
+    drafters: Vec<String>,
+    /// As if they were one reply.
+    sum: Reply,
+}
+
+impl State {
+    pub(crate) fn take_places(&self, count: usize) -> Result<OwnedSemaphorePermit> {
+        let full = |_| {
+            let message = format!(
+                "the queue is full: {} replies may run or wait; try again soon",
+                self.places.1
+            );
+            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message)
+        };
+        self.places.0.clone().try_acquire_many_owned(count as u32).map_err(full)
+    }
+
+    /// Refuses a text that cannot fit, without the time that it would take to tokenize.
+    pub(crate) fn check_bytes(&self, bytes: usize) -> Result<()> {
+        match (bytes / self.longest_token, self.intake.context()) {
+            (least, context) if least >= context => Err(ApiError::overflow(least, context)),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Ask {
+    /// Takes its prompt, its grammar and its parser from a conversation.
+    pub(crate) fn converse(
+        mut self,
+        state: &State,
+        conversation: &Conversation,
+        images: Vec<Image>,
+    ) -> Result<Self> {
+        let chat = state.chat()?;
+        let prompt = chat.prompt(conversation)?;
+        state.check_bytes(prompt.bytes())?;
+        if let Some(lark) = chat.grammar(conversation, &prompt)? {
+            self.request.grammar = Some(state.compile(&lark)?);
+        }
+        (self.request.images, self.request.generation_prompt) = (images, prompt.generation_prompt);
+        (self.reading.parser, self.reading.one_call) =
+            (Some(chat.parser(conversation, &prompt)), conversation.one_call);
+        Ok(Ask { prompts: vec![chat.encode(&prompt)], ..self })
+    }
+
+    /// `places` holds the first reply's place in the queue.
+    pub(crate) fn submit(
+        self,
+        state: &Arc<State>,
+        mut places: OwnedSemaphorePermit,
+    ) -> Result<Generation> {
+        let (count, most) =
+            (self.prompts.len() * self.choices, limits::CHOICES.min(state.places.1));
+        if count > most {
+            return Err(ApiError::invalid(format!(
+                "the request asks for {count} replies, and the limit is {most}"
+            )));
+        }
+        places.merge(state.take_places(count - 1)?);
+        let ((sender, updates), mut replies) = (mpsc::unbounded_channel(), Vec::new());
+        let mut totals = Totals {
+            unfinished: count,
+            choices: self.choices,
+            drafters: state.settings.drafters.clone(),
+            ..Totals::default()
+        };
+        for index in 0..count {
+            let mut request = self.request.clone();
+            request.prompt = self.prompts[index / self.choices].clone();
+            request.sampling.choice = (index % self.choices) as u32;
+            let (prepared, context) = (state.intake.prepare(request)?, state.intake.context());
+            if prepared.prompt_tokens() >= context {
+                return Err(ApiError::overflow(prepared.prompt_tokens(), context));
+            }
+            totals.prompt_tokens +=
+                if index % self.choices == 0 { prepared.prompt_tokens() } else { 0 };
+            let relay = Relay::new(
+                state.clone(),
+                (sender.clone(), index),
+                places.split(1),
+                self.reading.clone(),
+            );
+            replies.push((prepared, relay));
+        }
+        state
+            .submissions
+            .send(Some(replies))
+            .map_err(|_| ApiError::internal("the engine has stopped"))?;
+        Ok(Generation { updates, totals })
+    }
+}
+
+impl Totals {
+    pub(crate) fn add(&mut self, choice: usize, End { reply, reasoning_tokens, .. }: &End) {
+        let sum = &mut self.sum;
+        self.unfinished -= 1;
+        self.completion_tokens += reply.tokens.len();
+        self.reasoning_tokens += reasoning_tokens;
+        // The choices of a prompt share its reading.
+        if choice.is_multiple_of(self.choices) {
+            sum.cached += reply.cached;
+            sum.prefilled += reply.prefilled;
+            sum.prefill_time += reply.prefill_time;
+        }
+        // Only one first token counts as prefill's.
+        sum.tokens.extend(reply.tokens.iter().skip(usize::from(!sum.tokens.is_empty())));
+        sum.steps += reply.steps;
+        sum.rows += reply.rows;
+        sum.draft_time += reply.draft_time;
+        sum.verify_time += reply.verify_time;
+        sum.queue_time = sum.queue_time.max(reply.queue_time);
+        sum.decode_time = sum.decode_time.max(reply.decode_time);
+    }
+
+    pub(crate) fn cached_tokens(&self) -> usize {
+        self.sum.cached
+    }
+
+    /// Adds `speculation` and `timings` to a reply's object.
+    pub(crate) fn report(&self, mut object: Value) -> Value {
+        let (sum, ms) = (&self.sum, |time: std::time::Duration| 1e3 * time.as_secs_f64());
+        object["speculation"] = sum.speculation_json(&self.drafters);
+        object["timings"] = json!({
+            "queue_ms": ms(sum.queue_time),
+            "cache_n": sum.cached,
+            "prompt_n": sum.prefilled,
+            "prompt_ms": ms(sum.prefill_time),
+            "prompt_per_second": sum.prefill_rate(),
+            "predicted_n": self.completion_tokens,
+            "predicted_ms": ms(sum.decode_time),
+            "predicted_per_second": sum.decode_rate(),
+        });
+        object
+    }
+}

@@ -1,0 +1,170 @@
+//! Answering a request, whole or as a stream. One piece of code builds both, so they always agree.
+
+use std::convert::Infallible;
+use std::fmt::Write;
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use serde_json::Value;
+use tokio::time::{Instant, timeout_at};
+
+use crate::body::{self, Field};
+use crate::error::{ApiError, Result, Vendor};
+use crate::generation::{Ask, Generation, Totals};
+use crate::limits;
+use crate::relay::Update;
+use crate::routes::Shared;
+use crate::state::State;
+
+/// One API: how it asks, and the reply that it builds.
+pub(crate) trait Api: Sized + Send + 'static {
+    const VENDOR: Vendor = Vendor::OpenAi;
+
+    fn read(state: &State, body: &Field<'_>) -> Result<(Self, Ask)>;
+    fn start(&mut self, totals: &Totals, events: &mut Events);
+    fn update(&mut self, update: Update, totals: &Totals, events: &mut Events);
+    /// An event that says nothing new. Some clients take no comment as a sign of life.
+    fn keep_alive(&mut self, events: &mut Events);
+    /// Ends the stream, and returns the whole reply.
+    fn finish(&mut self, totals: &Totals, events: &mut Events) -> Value;
+    fn fail(&mut self, error: &ApiError, events: &mut Events) {
+        events.send(error.body(Self::VENDOR));
+    }
+    /// The events that refuse a request, if its API does not use a status for that.
+    fn refuse_in_stream(_: &State, _: &Field<'_>, _: &ApiError) -> Option<Events> {
+        None
+    }
+}
+
+/// Server-sent events that are yet to be sent.
+#[derive(Default)]
+pub(crate) struct Events {
+    text: String,
+    is_unwanted: bool,
+}
+
+impl Events {
+    /// Names the event by its `type`, if it has one.
+    pub(crate) fn send(&mut self, data: Value) {
+        if !self.is_unwanted {
+            let name = data["type"].as_str().map(|name| format!("event: {name}\n"));
+            let _ = write!(self.text, "{}data: {data}\n\n", name.unwrap_or_default());
+        }
+    }
+
+    pub(crate) fn done(&mut self) {
+        self.text += "data: [DONE]\n\n";
+    }
+}
+
+fn event_stream(body: Body) -> Response {
+    let headers = [
+        (header::CONTENT_TYPE.as_str(), "text/event-stream"),
+        (header::CACHE_CONTROL.as_str(), "no-cache"),
+        ("x-accel-buffering", "no"),
+    ];
+    (headers, body).into_response()
+}
+
+/// Reads a body, and gives it to `work` on a thread where that may take a while.
+pub(crate) async fn with_body<T: Send + 'static>(
+    state: Arc<State>,
+    body: Body,
+    work: impl FnOnce(&Arc<State>, &Field<'_>, tokio::sync::OwnedSemaphorePermit) -> Result<T>
+    + Send
+    + 'static,
+) -> Result<T> {
+    let bytes = body::read(body, state.settings.body_bytes).await?;
+    let place = state.take_places(1)?;
+    let work = move || work(&state, &Field::root(&body::parse(&bytes)?), place);
+    tokio::task::spawn_blocking(work).await.map_err(ApiError::internal)?
+}
+
+enum Started<A> {
+    Running { reply: Box<Answer<A>>, is_streamed: bool },
+    Refused(Events),
+}
+
+pub(crate) async fn generate<A: Api>(state: Shared, body: Body) -> Response {
+    let started = with_body(state.0, body, |state, body, place| {
+        let running = A::read(state, body).and_then(|(api, ask)| {
+            let is_streamed = ask.reading.is_streamed;
+            let (generation, events) = (
+                ask.submit(state, place)?,
+                Events { is_unwanted: !is_streamed, ..Events::default() },
+            );
+            Ok(Started::Running {
+                reply: Box::new(Answer::start(api, generation, events)),
+                is_streamed,
+            })
+        });
+        running.or_else(|error| {
+            A::refuse_in_stream(state, body, &error).map(Started::Refused).ok_or(error)
+        })
+    });
+    let response = match started.await {
+        Ok(Started::Running { reply, is_streamed: true }) => Ok(reply.stream()),
+        Ok(Started::Running { reply, .. }) => reply.whole().await,
+        Ok(Started::Refused(events)) => Ok(event_stream(events.text.into())),
+        Err(error) => Err(error),
+    };
+    response.unwrap_or_else(|error| error.response(A::VENDOR))
+}
+
+struct Answer<A> {
+    api: A,
+    generation: Generation,
+    events: Events,
+    has_ended: bool,
+}
+
+impl<A: Api> Answer<A> {
+    fn start(mut api: A, generation: Generation, mut events: Events) -> Self {
+        api.start(&generation.totals, &mut events);
+        Answer { api, generation, events, has_ended: false }
+    }
+
+    /// Takes the next update. After the last it returns the whole reply.
+    async fn advance(&mut self) -> Result<Option<Value>> {
+        let Generation { updates, totals } = &mut self.generation;
+        let update = updates
+            .recv()
+            .await
+            .ok_or_else(|| ApiError::internal("the engine dropped the request"))??;
+        update.end.iter().for_each(|end| totals.add(update.choice, end));
+        self.api.update(update, totals, &mut self.events);
+        Ok((totals.unfinished == 0).then(|| self.api.finish(totals, &mut self.events)))
+    }
+
+    async fn whole(mut self) -> Result<Response> {
+        loop {
+            if let Some(reply) = self.advance().await? {
+                return Ok(axum::Json(reply).into_response());
+            }
+        }
+    }
+
+    async fn next_events(&mut self) -> Option<String> {
+        let deadline = Instant::now() + limits::SILENCE;
+        while self.events.text.is_empty() && !self.has_ended {
+            match timeout_at(deadline, self.advance()).await {
+                Ok(Ok(whole)) => self.has_ended = whole.is_some(),
+                Ok(Err(error)) => {
+                    self.api.fail(&error, &mut self.events);
+                    self.has_ended = true;
+                }
+                Err(_) => self.api.keep_alive(&mut self.events),
+            }
+        }
+        Some(std::mem::take(&mut self.events.text)).filter(|text| !text.is_empty())
+    }
+
+    fn stream(self) -> Response {
+        let next = async |mut answer: Self| {
+            Some((Ok::<_, Infallible>(answer.next_events().await?), answer))
+        };
+        event_stream(Body::from_stream(futures_util::stream::unfold(self, next)))
+    }
+}

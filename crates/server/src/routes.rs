@@ -1,0 +1,84 @@
+//! The routes.
+
+use std::sync::Arc;
+
+use axum::extract::{self, MatchedPath, Request};
+use axum::http::{Method, StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde_json::json;
+
+use crate::api::{chat::ChatCompletion, completions::Completion, messages, models, responses};
+use crate::error::{ApiError, Vendor};
+use crate::state::State;
+use crate::{guard, respond};
+
+pub(crate) type Shared = extract::State<Arc<State>>;
+
+/// The page may run only its own script, and reach only its own server.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
+                      img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+const ASSETS: [(&str, &str, &str); 3] = [
+    ("/", "text/html; charset=utf-8", include_str!("../assets/index.html")),
+    ("/page.js", "text/javascript; charset=utf-8", include_str!("../assets/page.js")),
+    ("/page.css", "text/css; charset=utf-8", include_str!("../assets/page.css")),
+];
+
+pub(crate) fn router(state: Arc<State>) -> Router {
+    let mut router = Router::new()
+        .route("/v1/chat/completions", post(respond::generate::<ChatCompletion>))
+        .route("/v1/completions", post(respond::generate::<Completion>))
+        .route("/v1/responses", post(respond::generate::<responses::Response>))
+        .route("/v1/messages", post(respond::generate::<messages::Message>))
+        .route("/v1/messages/count_tokens", post(messages::count_tokens))
+        .route("/v1/models", get(models::list))
+        .route("/v1/models/{*name}", get(models::one))
+        .route("/metrics", get(metrics))
+        .fallback(async |request| refuse(StatusCode::NOT_FOUND, request))
+        .method_not_allowed_fallback(async |request| {
+            refuse(StatusCode::METHOD_NOT_ALLOWED, request)
+        })
+        .layer(middleware::from_fn_with_state(state.clone(), guard_and_count))
+        .route("/health", get(async || Json(json!({ "status": "ok" }))));
+    for (path, kind, text) in ASSETS {
+        let headers = [(header::CONTENT_TYPE, kind), (header::CONTENT_SECURITY_POLICY, POLICY)];
+        router = router.route(path, get((headers, text)));
+    }
+    if !state.settings.origins.is_empty() {
+        router = router.layer(guard::cors(state.settings.origins.clone()));
+    }
+    router.with_state(state)
+}
+
+fn vendor(request: &Request) -> Vendor {
+    let is_theirs = request.uri().path().starts_with("/v1/messages")
+        || request.headers().contains_key("anthropic-version");
+    if is_theirs { Vendor::Anthropic } else { Vendor::OpenAi }
+}
+
+fn refuse(status: StatusCode, request: Request) -> Response {
+    let message = format!("there is no route {} {}", request.method(), request.uri().path());
+    ApiError::new(status, message).response(vendor(&request))
+}
+
+async fn guard_and_count(state: Shared, request: Request, next: Next) -> Response {
+    let route =
+        request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str).to_owned();
+    let mut allowed = guard::check_key(&state, request.headers());
+    if request.method() == Method::POST {
+        allowed = allowed.and_then(|()| guard::check_origin(&state, request.headers()));
+    }
+    let response = match allowed {
+        Ok(()) => next.run(request).await,
+        Err(error) => error.response(vendor(&request)),
+    };
+    state.metrics.count_request(route, response.status());
+    response
+}
+
+async fn metrics(state: Shared) -> impl IntoResponse {
+    let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    ([(header::CONTENT_TYPE, kind)], state.metrics.encode())
+}

@@ -1,0 +1,182 @@
+//! A conversation as templates expect it, with every string of the request escaped.
+
+use serde_json::{Map, Value, json};
+
+use super::dialect::{Dialect, Framing};
+use super::{Conversation, Part, Role, Tool, Turn};
+use crate::markers::Markers;
+use crate::tojson::dumps;
+
+/// Claude Code opens its system prompt with this line, which differs in every request.
+const BILLING_LINE: &str = "x-anthropic-billing-header:";
+
+pub(super) struct Writer<'a> {
+    pub(super) markers: &'a Markers,
+    pub(super) dialect: &'a Dialect,
+}
+
+fn text(text: impl Into<String>) -> Part {
+    Part::Text(text.into())
+}
+
+fn joined(parts: impl IntoIterator<Item = Part>) -> Vec<Part> {
+    let mut joined = Vec::new();
+    for part in parts {
+        match (joined.last_mut(), part) {
+            (Some(Part::Text(last)), Part::Text(next)) => *last += &next,
+            (_, Part::Text(next)) if next.is_empty() => {}
+            (_, part) => joined.push(part),
+        }
+    }
+    joined
+}
+
+fn append(turn: &mut Turn, parts: Vec<Part>) {
+    let gap = (!turn.parts.is_empty() && !parts.is_empty()).then(|| text("\n\n"));
+    turn.parts = joined(std::mem::take(&mut turn.parts).into_iter().chain(gap).chain(parts));
+}
+
+fn within(tag: &str, parts: Vec<Part>) -> Vec<Part> {
+    joined(
+        [text(format!("<{tag}>\n"))].into_iter().chain(parts).chain([text(format!("\n</{tag}>"))]),
+    )
+}
+
+impl Writer<'_> {
+    pub(super) fn escape_map(&self, map: &Map<String, Value>) -> Map<String, Value> {
+        map.iter().map(|(key, value)| (self.markers.escape(key), self.escape(value))).collect()
+    }
+
+    fn escape(&self, value: &Value) -> Value {
+        match value {
+            Value::String(text) => self.markers.escape(text).into(),
+            Value::Array(items) => items.iter().map(|item| self.escape(item)).collect(),
+            Value::Object(map) => self.escape_map(map).into(),
+            other => other.clone(),
+        }
+    }
+
+    fn tool(&self, Tool { name, description, parameters, .. }: &Tool) -> Value {
+        let function =
+            json!({ "name": name, "description": description, "parameters": parameters });
+        self.escape(&json!({ "type": "function", "function": function }))
+    }
+
+    pub(super) fn tools(&self, conversation: &Conversation) -> Value {
+        match conversation.offered() {
+            tools @ [_, ..] if self.dialect.knows_tools => {
+                tools.iter().map(|tool| self.tool(tool)).collect()
+            }
+            _ => Value::Null,
+        }
+    }
+
+    /// Strict templates take one system message, at the start. Those that open the conversation are
+    /// joined. A later one stays in its place, as part of the input there, so the prompt's start is kept.
+    pub(super) fn messages(&self, conversation: &Conversation) -> Value {
+        let (mut system, mut turns) = (Turn::new(Role::System, Vec::new()), Vec::<Turn>::new());
+        let mut takes_more = false;
+        for turn in &conversation.turns {
+            let mut turn = self.escaped(turn);
+            let is_folded = match turn.role {
+                Role::System if turns.is_empty() || turn.parts.is_empty() => {
+                    append(&mut system, turn.parts);
+                    continue;
+                }
+                Role::System => Some("system"),
+                Role::Tool if !self.dialect.knows_tools => Some("tool_response"),
+                _ => None,
+            };
+            if let Some(tag) = is_folded {
+                turn = Turn::new(Role::User, within(tag, turn.parts));
+            }
+            let joins = turn.role == Role::User && (is_folded.is_some() || takes_more);
+            match turns.last_mut() {
+                Some(last)
+                    if joins
+                        && (last.role == Role::User
+                            || last.role == Role::Tool && is_folded.is_some()) =>
+                {
+                    append(last, turn.parts);
+                }
+                _ => turns.push(turn),
+            }
+            takes_more = is_folded.is_some();
+        }
+        if !self.dialect.knows_tools && !conversation.offered().is_empty() {
+            append(&mut system, vec![text(self.instructions(conversation.offered()))]);
+        }
+        let system = Some(system).filter(|system| !system.parts.is_empty());
+        system.into_iter().chain(turns).map(|turn| self.message(turn)).collect()
+    }
+
+    fn instructions(&self, tools: &[Tool]) -> String {
+        let tools = Vec::from_iter(tools.iter().map(|tool| dumps(&self.tool(tool)["function"])));
+        format!(
+            "You can call these functions:\n{}\n\nTo call one, write:\n<tool_call>\n\
+             {{\"name\": \"NAME\", \"arguments\": {{\"KEY\": \"VALUE\"}}}}\n</tool_call>",
+            tools.join("\n")
+        )
+    }
+
+    fn escaped(&self, turn: &Turn) -> Turn {
+        let (mut parts, mut reasoning) =
+            (joined(turn.parts.iter().cloned()), turn.reasoning.clone());
+        if let Some(Part::Text(first)) = parts.first_mut() {
+            if turn.role == Role::System && first.starts_with(BILLING_LINE) {
+                *first = first
+                    .split_once('\n')
+                    .map_or("", |(_, rest)| rest.trim_start_matches('\n'))
+                    .to_owned();
+            }
+            // Some clients send reasoning back as the model wrote it.
+            if let (Role::Assistant, Framing::Think { open, close }) =
+                (turn.role, &self.dialect.framing)
+                && let Some((thought, answer)) =
+                    first.strip_prefix(open.text).and_then(|rest| rest.split_once(close.text))
+            {
+                (reasoning, *first) = (thought.trim().to_owned(), answer.trim_start().to_owned());
+            }
+        }
+        let escape = |part| match part {
+            Part::Text(own) => text(self.markers.escape(&own)),
+            image => image,
+        };
+        Turn { parts: joined(parts.into_iter().map(escape)), reasoning, ..turn.clone() }
+    }
+
+    fn message(&self, mut turn: Turn) -> Value {
+        let calls = std::mem::take(&mut turn.calls).into_iter().map(|call| {
+            let function = json!({ "name": call.name, "arguments": call.arguments });
+            self.escape(&json!({ "id": call.id, "type": "function", "function": function }))
+        });
+        let mut calls = Vec::from_iter(calls);
+        if !self.dialect.knows_tools {
+            for call in calls.drain(..) {
+                append(&mut turn, within("tool_call", vec![text(dumps(&call["function"]))]));
+            }
+        }
+        let part = |part: &Part| match part {
+            Part::Text(text) => json!({ "type": "text", "text": text }),
+            Part::Image => json!({ "type": "image" }),
+        };
+        let content = match &turn.parts[..] {
+            [] => "".into(),
+            [Part::Text(text)] => text.as_str().into(),
+            parts => Value::from_iter(parts.iter().map(part)),
+        };
+        let role = ["system", "user", "assistant", "tool"][turn.role as usize];
+        let mut message = json!({ "role": role, "content": content });
+        for (key, value) in
+            [("reasoning_content", &turn.reasoning), ("tool_call_id", &turn.call_id)]
+        {
+            if !value.is_empty() {
+                message[key] = self.markers.escape(value).into();
+            }
+        }
+        if !calls.is_empty() {
+            message["tool_calls"] = calls.into();
+        }
+        message
+    }
+}

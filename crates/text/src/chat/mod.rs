@@ -1,0 +1,138 @@
+//! Conversations with tools and reasoning: into a prompt, and out of a reply.
+//! Shared within this workspace; not part of the API.
+
+mod calls;
+mod conversation;
+mod dialect;
+mod messages;
+mod parse;
+mod rules;
+mod schema;
+
+use std::sync::Arc;
+
+use serde_json::{Map, Value};
+
+pub use self::conversation::{Call, Conversation, Part, Role, Tool, ToolChoice, Turn};
+use self::dialect::{Dialect, Framing};
+pub use self::parse::{Piece, ReplyParser};
+use crate::{ChatTemplate, TextError, Tokenizer};
+
+/// A model's way of conversing.
+pub struct Chat {
+    template: ChatTemplate,
+    tokenizer: Arc<Tokenizer>,
+    dialect: Dialect,
+}
+
+/// A conversation as the model reads it.
+pub struct Prompt {
+    /// Escaped, so only [`Chat::encode`] can make tokens of it.
+    text: String,
+    /// How many of its last tokens open the reply.
+    pub generation_prompt: usize,
+    opening: Opening,
+}
+
+/// Where a reply starts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Opening {
+    /// Before any reasoning, which the model may open.
+    Free,
+    InReasoning,
+    InAnswer,
+}
+
+impl Prompt {
+    pub fn bytes(&self) -> usize {
+        self.text.len()
+    }
+}
+
+/// Templates know different levels of effort, and raise on others. These are tried in turn.
+fn levels(effort: &str) -> Vec<&str> {
+    match effort {
+        "none" | "minimal" => vec!["low"],
+        "high" => vec!["high", "xhigh"],
+        "xhigh" | "max" => vec!["xhigh", "high"],
+        other => vec![other],
+    }
+}
+
+impl Chat {
+    pub fn new(template: ChatTemplate, tokenizer: Arc<Tokenizer>) -> Self {
+        Chat { dialect: Dialect::detect(template.source(), &tokenizer), template, tokenizer }
+    }
+
+    pub fn prompt(&self, conversation: &Conversation) -> Result<Prompt, TextError> {
+        let (mut variables, mut rendered) = (self.variables(conversation), None);
+        for level in conversation.effort.iter().flat_map(|effort| levels(effort)) {
+            for key in ["reasoning_effort", "reasoning_strength"] {
+                if !conversation.arguments.contains_key(key) {
+                    variables.insert(key.to_owned(), self.tokenizer.markers.escape(level).into());
+                }
+            }
+            rendered = self.template.render_with(&variables, true).ok();
+            if rendered.is_some() {
+                break;
+            }
+        }
+        let mut text = rendered.map_or_else(|| self.template.render_with(&variables, true), Ok)?;
+        let history = self.template.render_with(&variables, false).unwrap_or_default();
+        let history = if !history.is_empty() && text.starts_with(&history) {
+            history.len()
+        } else {
+            text.len()
+        };
+
+        let mut opening = match &self.dialect.framing {
+            Framing::Think { open, .. } if text.trim_end().ends_with(open.text) => {
+                Opening::InReasoning
+            }
+            Framing::Think { close, .. } if text.trim_end().ends_with(close.text) => {
+                Opening::InAnswer
+            }
+            Framing::Plain => Opening::InAnswer,
+            _ => Opening::Free,
+        };
+        if !conversation.prefill.is_empty() {
+            text += match (&self.dialect.framing, opening) {
+                (Framing::Channels { .. }, _) => " to=user<|message|>",
+                (_, Opening::InReasoning) => "\n</think>\n\n",
+                _ => "",
+            };
+            text += &self.tokenizer.markers.escape(&conversation.prefill);
+            opening = Opening::InAnswer;
+        }
+        let generation_prompt = self.tokenizer.encode_escaped(&text[history..]).len();
+        Ok(Prompt { text, generation_prompt, opening })
+    }
+
+    fn variables(&self, conversation: &Conversation) -> Map<String, Value> {
+        let writer = messages::Writer { markers: &self.tokenizer.markers, dialect: &self.dialect };
+        let mut variables = writer.escape_map(&conversation.arguments);
+        if let Some(thinks) = conversation.thinks() {
+            variables.insert("enable_thinking".to_owned(), thinks.into());
+        }
+        variables.insert("messages".to_owned(), writer.messages(conversation));
+        variables.insert("tools".to_owned(), writer.tools(conversation));
+        variables
+    }
+
+    pub fn encode(&self, prompt: &Prompt) -> Vec<u32> {
+        self.tokenizer.encode_escaped(&prompt.text)
+    }
+
+    /// The Lark grammar of the whole reply, if the conversation constrains it.
+    pub fn grammar(
+        &self,
+        conversation: &Conversation,
+        prompt: &Prompt,
+    ) -> Result<Option<String>, TextError> {
+        rules::grammar(&self.dialect, conversation, prompt.opening)
+    }
+
+    pub fn parser(&self, conversation: &Conversation, prompt: &Prompt) -> ReplyParser {
+        ReplyParser::new(self.dialect.clone(), conversation, prompt.opening)
+    }
+}
