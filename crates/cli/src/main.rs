@@ -44,6 +44,9 @@ enum Command {
     /// Compare drafters with plain decoding on this machine. Each --draft is a contender, and replies
     /// have up to 128 tokens by default.
     Bench(Box<bench::Args>),
+    /// The engine's part in `cargo xtask train`.
+    #[command(hide = true)]
+    Teach(commands::teach::Args),
 }
 
 /// A mistake in the command line that the parser cannot see. It exits with status 2, as those do.
@@ -61,6 +64,7 @@ fn main() -> ExitCode {
         Command::Perplexity(args) => perplexity::run(args),
         Command::Fit(args) => fit::run(args),
         Command::Bench(args) => bench::run(*args),
+        Command::Teach(args) => commands::teach::run(args),
     };
     match result {
         Err(error) if !output::is_closed_pipe(&error) => {

@@ -19,6 +19,7 @@ mod image_prompt;
 mod intake;
 mod logprobs;
 mod measure;
+mod record;
 mod reply;
 mod request;
 mod scheduler;
@@ -42,6 +43,8 @@ pub use image_prompt::has_vision;
 pub use intake::{Intake, Prepared};
 pub use logprobs::Logprobs;
 pub use measure::{Pass, Perplexity};
+#[doc(hidden)]
+pub use record::{RecordOptions, Recorder, Recording};
 pub use reply::{Finish, Reply, StepRecord};
 pub use request::Request;
 pub use scheduler::{Capacity, Load, Scheduler};

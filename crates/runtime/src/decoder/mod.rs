@@ -78,6 +78,7 @@ pub(crate) trait Decode: Send {
     fn kernel_launches(&self) -> u64;
     fn start_profile(&mut self);
     fn finish_profile(&mut self) -> Result<Profile>;
+    fn into_record(self: Box<Self>) -> Box<dyn crate::record::Record>;
 }
 
 pub(crate) struct Decoder<B: Backend> {
@@ -337,6 +338,10 @@ impl<B: Backend> Decode for Decoder<B> {
 
     fn finish_profile(&mut self) -> Result<Profile> {
         Ok(self.backend.finish_profile()?)
+    }
+
+    fn into_record(self: Box<Self>) -> Box<dyn crate::record::Record> {
+        Box::new((self.model, self.backend))
     }
 }
 

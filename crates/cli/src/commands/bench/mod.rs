@@ -7,7 +7,7 @@ mod peer;
 mod report;
 mod table;
 mod trials;
-mod workloads;
+pub(super) mod workloads;
 
 use std::fs::File;
 use std::path::PathBuf;

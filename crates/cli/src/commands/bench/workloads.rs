@@ -30,11 +30,11 @@ const FIELDS: [&str; 10] = [
 ];
 
 /// Roles and their texts. There is at least one, and the last is not the assistant's.
-pub(super) type Prompt = Vec<(String, String)>;
+pub(crate) type Prompt = Vec<(String, String)>;
 
-pub(super) struct Workload {
-    pub(super) name: String,
-    pub(super) prompts: Vec<Prompt>,
+pub(crate) struct Workload {
+    pub(crate) name: String,
+    pub(crate) prompts: Vec<Prompt>,
 }
 
 pub(super) fn built_in() -> Result<Vec<Workload>> {
@@ -51,7 +51,7 @@ pub(super) fn filler_for(workload: &Workload) -> Result<String> {
 }
 
 /// A workload for each file, and for each file of prompts in a folder.
-pub(super) fn read(paths: &[PathBuf]) -> Result<Vec<Workload>> {
+pub(crate) fn read(paths: &[PathBuf]) -> Result<Vec<Workload>> {
     let mut workloads = Vec::<Workload>::new();
     for path in paths {
         for file in files_of(path).with_context(|| format!("cannot read {}", path.display()))? {
