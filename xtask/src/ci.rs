@@ -29,6 +29,7 @@ pub(crate) fn run(sh: &Shell, args: Args) -> Result<()> {
         .run()?;
     // Each crate's example is also its doctest, so this runs them.
     cmd!(sh, "cargo test --workspace --all-features").run()?;
+    crate::train::check(sh, args.full)?;
     if args.full {
         ptx::run(sh, &ptx::Args::for_checking())?;
         gpu_check::build(sh)?;

@@ -7,6 +7,7 @@ mod layers;
 mod peer;
 mod ptx;
 mod synth;
+mod train;
 
 use std::path::{Path, PathBuf};
 
@@ -30,6 +31,9 @@ enum Task {
     Bench(bench::Args),
     /// Write a GGUF of a real model's shape, with random weights.
     Synth(synth::Args),
+    /// Train a DFlash2 drafter for a model.
+    #[command(disable_help_flag = true)]
+    Train(train::Args),
     /// Show the time in each operation. Takes the flags of `blockdraft bench cost`.
     Profile {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
@@ -46,6 +50,7 @@ fn main() -> Result<()> {
         Task::GpuCheck(args) => gpu_check::run(&sh, args),
         Task::Bench(args) => bench::run(&sh, args),
         Task::Synth(args) => synth::run(&args),
+        Task::Train(args) => train::run(&sh, &args),
         Task::Profile { flags } => {
             let program = build(&sh)?;
             // The default model has a drafter, whose passes belong in a profile.

@@ -1,0 +1,97 @@
+"""DFlash2's loss: the logits' divergence from the target, and the selector's cross-entropy."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .model import Drafter
+from .shards import Document
+from .target import Tables
+
+DECAY_ROWS = 4.0
+"""The published weights fall by a factor of e over this many rows."""
+LEAST_LABEL = 0.01
+"""A less likely label does not earn a place on a shortlist."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Weighted sums over the rows that have a label."""
+
+    unary: Tensor
+    selector: Tensor
+    rows: int
+
+
+class Shortlists:
+    """Stands in for the whole vocabulary, whose logits would cost more than the drafter itself."""
+
+    def __init__(self, counts: Tensor, size: int) -> None:
+        share = (counts + 0.1) ** 0.75
+        low, high = 0.0, 1 / float(share.min())
+        for _ in range(40):
+            scale = (low + high) / 2
+            low, high = (scale, high) if (share * scale).clamp_max(1).sum() < size else (low, scale)
+        self.chances = (share * high).clamp_max(1) if size < len(counts) else torch.ones_like(share)
+
+    def draw(self, needed: Tensor) -> tuple[Tensor, Tensor]:
+        """Some tokens, in order, and what to add to each one's logit so that the softmax's
+        denominator is right on average."""
+        chances = self.chances.index_fill(0, needed, 1.0)
+        tokens = (torch.rand_like(chances) < chances).nonzero()[:, 0]
+        return tokens, -chances[tokens].log()
+
+
+@dataclass(frozen=True)
+class Objective:
+    tables: Tables
+    shortlists: Shortlists
+    label_temperature: float
+    weighting: str
+
+    def __call__(self, model: Drafter, document: Document, anchors: Tensor) -> Loss:
+        tokens, device = document.tokens, anchors.device
+        hidden = model(document.features, tokens, anchors, self.tables.embedding)[:, 1:]
+        positions = anchors[:, None] + torch.arange(1, model.shape.block, device=device)
+        is_live = positions < len(tokens)
+        hidden, positions = hidden[is_live], positions[is_live]
+        labels = document.label_ids[positions - document.prompt_len]
+        chances = self._soften(document.label_logits[positions - document.prompt_len])
+
+        # The document's own tokens are the likeliest wrong guesses.
+        needed = torch.cat([labels[:, 0], labels[chances >= LEAST_LABEL], tokens])
+        listed, correction = self.shortlists.draw(needed)
+        logits = model.logits(hidden, self.tables.head[listed])
+        places = torch.searchsorted(listed, labels).clamp_max(len(listed) - 1)
+        chances = chances * (listed[places] == labels)
+        chances = chances / chances.sum(-1, keepdim=True)
+
+        best, candidates = places[:, :1], logits.detach().topk(model.shape.top_k).indices
+        is_offered = (candidates == best).any(-1)
+        candidates[:, -1] = torch.where(is_offered, candidates[:, -1], best[:, 0])
+        picked = logits.gather(-1, torch.cat([places, candidates], -1))
+        label_logits, scores = picked.split([places.shape[1], candidates.shape[1]], -1)
+
+        unary = (torch.xlogy(chances, chances) - chances * label_logits).sum(-1)
+        unary = unary + (logits + correction).logsumexp(-1)
+        scores = scores + model.candidate_selector(
+            hidden, tokens[positions - 1], listed[candidates]
+        )
+        selector = -scores.log_softmax(-1)[candidates == best]
+        weights = self._weights(is_live, (-selector.detach()).exp() * is_offered)
+        return Loss((weights * unary).sum(), (weights * selector).sum(), len(positions))
+
+    def _soften(self, logits: Tensor) -> Tensor:
+        if self.label_temperature > 0:
+            return (logits / self.label_temperature).softmax(-1)
+        return torch.eye(1, logits.shape[1], device=logits.device).expand_as(logits)
+
+    def _weights(self, is_live: Tensor, hit_chances: Tensor) -> Tensor:
+        if self.weighting == "decay":
+            rows = torch.arange(is_live.shape[1], device=is_live.device)
+            return (-rows / DECAY_ROWS).exp().expand_as(is_live)[is_live]
+        # D-PACE: a row counts for the tokens that would be accepted from it on.
+        passes = torch.zeros(is_live.shape, device=is_live.device)
+        passes[is_live] = (1 + hit_chances) / 2
+        return passes.cumprod(1).flip(1).cumsum(1).flip(1)[is_live]
