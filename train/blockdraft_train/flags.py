@@ -89,7 +89,7 @@ def parser() -> argparse.ArgumentParser:
         "--label-temperature",
         type=within(float, 0.0, 2.0),
         metavar="T",
-        help="softens the model's probabilities; 0 keeps only its best token [0.5]",
+        help="softens the model's probabilities; 0 keeps only its best token [1]",
     )
     add("--weighting", choices=["decay", "reach"], help="of the block's rows [reach]")
     add("--learning-rate", type=within(float, 1e-6, 0.1), metavar="R", help="[0.002; 0.001]")

@@ -22,7 +22,7 @@ class Recipe:
     start: str | None = None
     data_share: float = 0.3
     sampled_share: float = 0.2
-    label_temperature: float = 0.5
+    label_temperature: float = 1.0
     weighting: str = "reach"
     anchors: int = 768
     seed: int = 0
