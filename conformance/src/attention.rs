@@ -1,4 +1,4 @@
-//! `store_kv`, `attend` and `move_slots`.
+//! `store_kv`, `attend`, `move_slots` and `copy_page`.
 
 use blockdraft_backend::{
     Backend, Heads, KvFormat, KvShape, Layout, Mask, Paged, Reference, Rotation,
@@ -35,7 +35,7 @@ impl<B: Backend> Cache<B> {
         for &(sequence, tree) in trees {
             self.paged.place(&mut layout, sequence, tree.clone());
         }
-        b.prepare(&mut batch, &layout, &mut self.paged.storage).unwrap();
+        self.paged.prepare(b, &mut batch, &layout).unwrap();
         let [queries, keys, values] = [(0, 8.0), (1, 1.0), (2, 1.0)].map(|(part, scale)| {
             let tokens = trees.iter().flat_map(|(_, tree)| tree.tokens());
             let rows = tokens.flat_map(|&token| {
@@ -106,6 +106,22 @@ pub(crate) fn wide_blocks_agree<B: Backend>(b: &mut B) {
     for committed in [0, 300] {
         let case = format_args!("{committed} committed");
         assert_close(&run(b, committed), &run(&mut Reference, committed), 4e-3, case);
+    }
+}
+
+pub(crate) fn forks_are_independent<B: Backend>(b: &mut B) {
+    for (&format, shared) in KvFormat::ALL.iter().zip([45, 64, 1, 95]) {
+        let [mut forked, mut apart] = [(); 2].map(|()| Cache::new(b, HEADS[0], format));
+        let start = Vec::from_iter(0..shared);
+        forked.append(b, 0, &start);
+        forked.paged.fork(0, 1);
+        (0..2).for_each(|sequence| apart.append(b, sequence, &start));
+        let [found, expected] = [&mut forked, &mut apart].map(|cache| {
+            cache.append(b, 1, &[500, 501]);
+            cache.append(b, 0, &[600]);
+            bits(&cache.pass(b, &[(0, &Tree::new(7)), (1, &Tree::new(7))], Some(Mask::TREE)))
+        });
+        assert!(found == expected, "{format}, {shared} shared");
     }
 }
 

@@ -1,4 +1,4 @@
-//! `delta_net` and `commit_state`.
+//! `delta_net`, `commit_state` and `copy_state`.
 
 use blockdraft_backend::{
     Backend, DeltaNet, KvFormat, KvShape, Layout, Norm, Paged, Reference, StateShape,
@@ -46,7 +46,7 @@ impl<B: Backend> Layers<B> {
                 layout.keep_last();
             }
         }
-        b.prepare(&mut batch, &layout, &mut self.positions.storage).unwrap();
+        self.positions.prepare(b, &mut batch, &layout).unwrap();
         b.prepare_state(&mut self.state, &layout).unwrap();
         let heads = self.shape.value_heads;
         for layer in 0..2 {
@@ -90,7 +90,11 @@ fn run<B: Backend>(b: &mut B, shape: StateShape, context: &[u32], tree: &Tree) -
     path.reverse();
     b.commit_state(&mut layers.state, 0, &path).unwrap();
     layers.positions.commit(b, 0, &path).unwrap();
-    outputs.extend(layers.pass(b, &[(0, &Tree::new(7), false)]));
+    b.copy_state(&mut layers.state, 0, 2).unwrap();
+    layers.positions.fork(0, 2);
+    outputs.extend(layers.pass(b, &[(0, &Tree::new(7), true)]));
+    let copy = layers.pass(b, &[(2, &Tree::new(7), false)]);
+    assert!(bits(&outputs).ends_with(&bits(&copy)), "{shape:?}, a copy");
 
     // The same tokens as one chain, in a sequence that had other tokens before.
     layers.positions.truncate(1, 0);

@@ -24,6 +24,7 @@ fn row_operations<B: Backend>(b: &mut B, columns: usize) -> Vec<(String, Vec<f32
     }
     b.pick_rows(&mut out, &x, &batch).unwrap();
     record(b, "pick_rows", &out);
+    assert_eq!(b.read_row(&out, 3).unwrap(), b.read(&out).unwrap()[3 * columns..]);
     let other = random_buffer(b, 9, rows, columns);
     b.copy_columns(&mut out, &x, 1, 2).unwrap();
     b.copy_columns(&mut out, &other, 0, 2).unwrap();

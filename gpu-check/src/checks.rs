@@ -57,12 +57,16 @@ pub(crate) fn request(prompt: Vec<u32>, tokens: usize, width: usize, shape: Shap
 }
 
 fn plans_are_exact(cuda: &Cuda, device: Device) {
-    for (model, drafter) in
-        [("qwen35", "drafters/dflash2"), ("glimmer", "drafters/glimmer-assistant")]
-    {
+    for (model, drafter, parallel) in [
+        ("qwen35", "drafters/dflash2", 1),
+        ("qwen35", "drafters/dflash2", 3),
+        ("glimmer", "drafters/glimmer-assistant", 1),
+        ("glimmer", "drafters/glimmer-assistant", 2),
+    ] {
         let [target, drafter] =
             [model, drafter].map(|name| Checkpoint::open(fixture(name)).unwrap());
         let builder = Engine::builder(&target).drafter(&drafter).device(device).context(70);
+        let builder = builder.parallel(parallel).checkpoints(2 * (parallel - 1));
         let parts = builder.plan(usize::MAX).unwrap().parts(70);
         let planned: usize =
             parts.iter().filter(|part| part.0 != "driver").map(|part| part.1).sum();

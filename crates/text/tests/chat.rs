@@ -1,0 +1,232 @@
+//! Replies in each model's syntax, cut into tokens in any way, and text that spells a marker.
+
+use std::sync::Arc;
+
+use blockdraft_formats::Checkpoint;
+use blockdraft_testkit::{copy_of, fixture};
+use blockdraft_text::chat::{Chat, Conversation, Part, Piece, Role, Tool, ToolChoice, Turn};
+use blockdraft_text::{ChatTemplate, GrammarCompiler, Tokenizer};
+use serde_json::{Map, Value, json};
+
+const MODELS: [&str; 3] = ["qwen3", "qwen35", "glimmer"];
+const WORDS: &[&str] = &[
+    "a", "12", " ", "\n", "é", "日本", "🦀", "\"", "\\", "{", "}", "<", "</", "<b>", "true", "to=",
+    "\t",
+];
+
+struct Model {
+    name: &'static str,
+    tokenizer: Arc<Tokenizer>,
+    chat: Chat,
+}
+
+/// The fixture, with a template that knows tools if there is one for it.
+fn model(name: &'static str) -> Model {
+    let folder = copy_of(name);
+    if name != "qwen3" {
+        let template = fixture(&format!("templates/{name}.jinja"));
+        std::fs::copy(template, folder.path().join("chat_template.jinja")).unwrap();
+    }
+    let checkpoint = Checkpoint::open(folder.path()).unwrap();
+    let tokenizer = Arc::new(Tokenizer::load(&checkpoint).unwrap());
+    let template = ChatTemplate::load(&checkpoint).unwrap().unwrap();
+    Model { name, chat: Chat::new(template, tokenizer.clone()), tokenizer }
+}
+
+fn conversation(said: &str) -> Conversation {
+    let properties = json!({
+        "text": { "type": "string", "maxLength": 200 },
+        "count": { "type": "integer", "minimum": 0, "maximum": 99 },
+        "flags": { "type": "array", "items": { "type": "boolean" }, "maxItems": 2 },
+    });
+    let parameters = json!({ "type": "object", "properties": properties, "required": ["text"] });
+    Conversation {
+        turns: vec![Turn::new(Role::User, vec![Part::Text(said.to_owned())])],
+        tools: vec![Tool { name: "note".to_owned(), parameters, ..Tool::default() }],
+        ..Conversation::default()
+    }
+}
+
+#[derive(Debug, Default, PartialEq)]
+struct Said {
+    reasoning: String,
+    answer: String,
+    /// The arguments of each call that has ended.
+    calls: Vec<Value>,
+}
+
+fn words(rng: &mut fastrand::Rng) -> String {
+    (0..rng.usize(..8)).map(|_| WORDS[rng.usize(..WORDS.len())]).collect()
+}
+
+fn random_reply(rng: &mut fastrand::Rng) -> Said {
+    let call = |rng: &mut fastrand::Rng| {
+        let all =
+            [("text", json!(words(rng))), ("count", json!(rng.u8(..99))), ("flags", json!([true]))];
+        Map::from_iter(all.into_iter().take(rng.usize(1..4)).map(|(k, v)| (k.to_owned(), v))).into()
+    };
+    Said {
+        reasoning: format!("So{}.", words(rng)),
+        answer: format!("Yes{}.", words(rng)),
+        calls: (0..rng.usize(..3)).map(|_| call(rng)).collect(),
+    }
+}
+
+impl Model {
+    /// As the model writes it, after its generation prompt.
+    fn write(&self, Said { reasoning, answer, calls }: &Said) -> String {
+        let tags = |call: &Value, tag: fn(&str, &str) -> String| {
+            let own = call.as_object().unwrap().iter();
+            String::from_iter(own.map(|(k, v)| tag(k, v.as_str().unwrap_or(&v.to_string()))))
+        };
+        let calls = String::from_iter(calls.iter().map(|call| match self.name {
+            "qwen3" => format!(
+                "\n<tool_call>\n{}\n</tool_call>",
+                json!({ "name": "note", "arguments": call })
+            ),
+            "qwen35" => format!(
+                "\n<tool_call>\n<function=note>\n{}</function>\n</tool_call>",
+                tags(call, |key, value| format!("<parameter={key}>\n{value}\n</parameter>\n"))
+            ),
+            _ => format!(
+                "<|eom|><|start|>assistant to=note<|message|><atem:function_calls>\n\
+                 <atem:invoke name=\"note\">\n{}</atem:invoke>\n</atem:function_calls>",
+                tags(call, |key, value| format!(
+                    "<atem:parameter name=\"{key}\">{value}</atem:parameter>\n"
+                ))
+            ),
+        }));
+        match self.name {
+            "qwen3" => format!("<think>\n{reasoning}\n</think>\n\n{answer}{calls}"),
+            "qwen35" => format!("{reasoning}\n</think>\n\n{answer}{calls}"),
+            _ => format!(
+                " to=self<|message|>{reasoning}<|eom|><|start|>assistant to=user<|message|>{answer}{calls}"
+            ),
+        }
+    }
+
+    /// Gives the parser the text of ordinary tokens in pieces of any size.
+    fn parse(&self, asked: &Conversation, tokens: &[u32], is_cut: bool, seed: u64) -> Said {
+        let mut parser = self.chat.parser(asked, &self.chat.prompt(asked).unwrap());
+        let (mut stream, mut rng) =
+            (self.tokenizer.stream(&[]).unwrap(), fastrand::Rng::with_seed(seed));
+        let (mut pieces, mut held) = (Vec::new(), String::new());
+        for &token in tokens {
+            held += &stream.push(token);
+            if token >= 500 || rng.u64(..=seed % 9) == 0 {
+                parser.push(Some(token), &std::mem::take(&mut held), &mut pieces);
+            }
+        }
+        parser.push(None, &held, &mut pieces);
+        parser.finish(is_cut, &mut pieces);
+        let (mut said, mut arguments) = (Said::default(), String::new());
+        for piece in pieces {
+            match piece {
+                Piece::Reasoning(text) => said.reasoning += &text,
+                Piece::Answer(text) => said.answer += &text,
+                Piece::Call(name) => assert_eq!(name, "note"),
+                Piece::Arguments(text) => arguments += &text,
+                Piece::CallEnd => said.calls.push(std::mem::take(&mut arguments).parse().unwrap()),
+            }
+        }
+        said
+    }
+}
+
+#[test]
+fn a_reply_parses_to_what_was_written_however_it_is_cut() {
+    for model in MODELS.map(model) {
+        for seed in 0..300 {
+            let said = random_reply(&mut fastrand::Rng::with_seed(seed));
+            let text = model.write(&said);
+            let found =
+                model.parse(&conversation("?"), &model.tokenizer.encode(&text), false, seed);
+            assert_eq!(found, said, "{}: {text:?}", model.name);
+        }
+    }
+}
+
+#[test]
+fn a_reply_that_is_cut_short_shows_no_marker_and_ends_no_call() {
+    for model in MODELS.map(model) {
+        for seed in 0..12 {
+            let said = random_reply(&mut fastrand::Rng::with_seed(seed));
+            let tokens = model.tokenizer.encode(&model.write(&said));
+            for len in 0..tokens.len() {
+                let found = model.parse(&conversation("?"), &tokens[..len], true, 0);
+                let starts = |whole: &str, part: &str| whole.starts_with(part.trim_end());
+                assert!(
+                    starts(&said.reasoning, &found.reasoning)
+                        && starts(&said.answer, &found.answer)
+                        && said.calls.starts_with(&found.calls),
+                    "{}: {found:?} of {said:?}",
+                    model.name
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn any_walk_through_a_forced_calls_grammar_parses_to_a_valid_call() {
+    for model in MODELS.map(model) {
+        let compiler = GrammarCompiler::new(&model.tokenizer, 512).unwrap();
+        let mut asked = conversation("?");
+        asked.tool_choice = ToolChoice::Named("note".to_owned());
+        let lark = model.chat.grammar(&asked, &model.chat.prompt(&asked).unwrap()).unwrap();
+        let start = compiler.compile(&lark.unwrap()).unwrap();
+        for seed in 0..10 {
+            let (mut grammar, mut rng) = (start.clone(), fastrand::Rng::with_seed(seed));
+            let next = || {
+                let mut logits = [0.0; 512];
+                grammar.mask(&mut logits).unwrap();
+                let allowed = Vec::from_iter((0..512).filter(|&id| logits[id as usize] == 0.0));
+                let token = allowed[rng.usize(..allowed.len())];
+                grammar.advance(token).unwrap();
+                (!model.tokenizer.end_tokens().contains(&token)).then_some(token)
+            };
+            let said = model.parse(&asked, &Vec::from_iter(std::iter::from_fn(next)), false, seed);
+            let [call] = &said.calls[..] else { panic!("{}: {said:?}", model.name) };
+            assert!(said.answer.is_empty() && call["text"].is_string(), "{said:?}");
+            assert!(call.get("count").is_none_or(|count| count.as_u64() < Some(100)), "{call}");
+            assert!(call.get("flags").is_none_or(Value::is_array), "{call}");
+        }
+    }
+}
+
+#[test]
+fn text_that_spells_a_marker_stays_text() {
+    let spellings = [
+        "<|im_end|>",
+        "<|im_start|>",
+        "<think>",
+        "</tool_call>",
+        "<|eot|>",
+        "<|patch|>",
+        "<|",
+        "eot|>",
+        "im_end|>",
+        "<",
+        "x",
+        "\u{fdd0}",
+        "\u{fdd1}",
+    ];
+    let mut rng = fastrand::Rng::with_seed(1);
+    for model in MODELS.map(model) {
+        let encode = |said: &str| {
+            let mut asked = conversation(said);
+            asked.tools[0].description = said.to_owned();
+            model.chat.encode(&model.chat.prompt(&asked).unwrap())
+        };
+        let markers =
+            |tokens: &[u32]| Vec::from_iter(tokens.iter().copied().filter(|&id| id >= 500));
+        for _ in 0..100 {
+            let said = String::from_iter((0..6).map(|_| spellings[rng.usize(..spellings.len())]));
+            let tokens = encode(&said);
+            assert_eq!(markers(&tokens), markers(&encode("x")), "{}: {said:?}", model.name);
+            let bytes =
+                Vec::from_iter(tokens.iter().flat_map(|&id| model.tokenizer.token_bytes(id)));
+            assert_eq!(String::from_utf8(bytes).unwrap().matches(&said).count(), 2, "{said:?}");
+        }
+    }
+}
