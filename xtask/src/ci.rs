@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{build, gpu_check, layers, metadata, ptx, root};
+use crate::{build, clients, gpu_check, layers, metadata, ptx, root};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -29,6 +29,7 @@ pub(crate) fn run(sh: &Shell, args: Args) -> Result<()> {
         .run()?;
     // Each crate's example is also its doctest, so this runs them.
     cmd!(sh, "cargo test --workspace --all-features").run()?;
+    clients::check(sh, args.full)?;
     crate::train::check(sh, args.full)?;
     if args.full {
         ptx::run(sh, &ptx::Args::for_checking())?;

@@ -2,10 +2,12 @@
 
 mod bench;
 mod ci;
+mod clients;
 mod gpu_check;
 mod layers;
 mod peer;
 mod ptx;
+mod python;
 mod synth;
 mod train;
 
