@@ -8,12 +8,14 @@ import torch
 from .engine import PROGRAM_VARIABLE
 from .errors import Refusal
 from .flags import parser
+from .hardware import keep_freed_memory
 from .run import run
 
 RESUME = "the same command resumes the run"
 
 
 def main() -> int:
+    keep_freed_memory()
     try:
         run(parser().parse_args(), os.environ.get(PROGRAM_VARIABLE, "blockdraft"))
     except Refusal as refusal:

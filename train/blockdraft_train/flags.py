@@ -92,6 +92,7 @@ def parser() -> argparse.ArgumentParser:
         help="softens the model's probabilities; 0 keeps only its best token [1]",
     )
     add("--weighting", choices=["decay", "reach"], help="of the block's rows [reach]")
+    add("--short-share", type=share, metavar="S", help="of the blocks, cut to half length [0]")
     add("--learning-rate", type=within(float, 1e-6, 0.1), metavar="R", help="[0.002; 0.001]")
     add("--anchors", type=within(int, 1, 1 << 20), metavar="N", help="in a step [768]")
     add("--seed", type=within(int, 0, 1 << 31), metavar="N", help="[0]")

@@ -50,10 +50,10 @@ class Objective:
     label_temperature: float
     weighting: str
 
-    def __call__(self, model: Drafter, document: Document, anchors: Tensor) -> Loss:
+    def __call__(self, model: Drafter, document: Document, anchors: Tensor, block: int = 0) -> Loss:
         tokens, device = document.tokens, anchors.device
-        hidden = model(document.features, tokens, anchors, self.tables.embedding)[:, 1:]
-        positions = anchors[:, None] + torch.arange(1, model.shape.block, device=device)
+        hidden = model(document.features, tokens, anchors, self.tables.embedding, block)[:, 1:]
+        positions = anchors[:, None] + 1 + torch.arange(hidden.shape[1], device=device)
         is_live = positions < len(tokens)
         hidden, positions = hidden[is_live], positions[is_live]
         labels = document.label_ids[positions - document.prompt_len]
@@ -62,7 +62,7 @@ class Objective:
         # The document's own tokens are the likeliest wrong guesses.
         needed = torch.cat([labels[:, 0], labels[chances >= LEAST_LABEL], tokens])
         listed, correction = self.shortlists.draw(needed)
-        logits = model.logits(hidden, self.tables.head[listed])
+        logits = model.logits(hidden, self.tables.head.index_select(0, listed))
         places = torch.searchsorted(listed, labels).clamp_max(len(listed) - 1)
         chances = chances * (listed[places] == labels)
         chances = chances / chances.sum(-1, keepdim=True)
@@ -70,11 +70,11 @@ class Objective:
         best, candidates = places[:, :1], logits.detach().topk(model.shape.top_k).indices
         is_offered = (candidates == best).any(-1)
         candidates[:, -1] = torch.where(is_offered, candidates[:, -1], best[:, 0])
-        picked = logits.gather(-1, torch.cat([places, candidates], -1))
-        label_logits, scores = picked.split([places.shape[1], candidates.shape[1]], -1)
+        wanted = torch.cat([places, candidates], -1)
+        picked = (logits + correction).log_softmax(-1).gather(-1, wanted) - correction[wanted]
+        log_chances, scores = picked.split([places.shape[1], candidates.shape[1]], -1)
 
-        unary = (torch.xlogy(chances, chances) - chances * label_logits).sum(-1)
-        unary = unary + (logits + correction).logsumexp(-1)
+        unary = (torch.xlogy(chances, chances) - chances * log_chances).sum(-1)
         scores = scores + model.candidate_selector(
             hidden, tokens[positions - 1], listed[candidates]
         )

@@ -15,7 +15,8 @@ def linear(inputs: int, outputs: int) -> nn.Linear:
 
 def turn(x: Tensor, angles: Tensor) -> Tensor:
     """RoPE on `[positions, heads, head_dim]`."""
-    (low, high), cos, sin = x.chunk(2, -1), angles.cos()[:, None], angles.sin()[:, None]
+    low, high = x.chunk(2, -1)
+    cos, sin = angles.cos()[:, None].to(x.dtype), angles.sin()[:, None].to(x.dtype)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
 
@@ -33,7 +34,11 @@ class Context:
 
 class Norm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.float())
+        """Computes in single precision, and answers in the type that matrices multiply."""
+        kind, normed = x.device.type, super().forward(x.float())
+        return (
+            normed.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else normed
+        )
 
 
 class Attention(nn.Module):
@@ -99,7 +104,7 @@ class Convolutions(nn.Module):
 
     def forward(self, x: Tensor, sublayer: nn.Module, context: Context) -> Tensor:
         shifts = self.kernel_projection(x).unflatten(-1, (2, -1, self.groups[0], 1)).unbind(2)
-        bases = self.base_kernel.unflatten(-1, self.groups)
+        bases = self.base_kernel.to(x.dtype).unflatten(-1, self.groups)
         inner = sublayer(self._convolve(x, bases[0], shifts[0]), context)
         return self._convolve(inner, bases[1], shifts[1])
 
@@ -156,10 +161,13 @@ class Drafter(nn.Module):
         self.norm = Norm(shape.hidden, shape.epsilon)
         self.candidate_selector = Selector(shape)
 
-    def forward(self, features: Tensor, tokens: Tensor, anchors: Tensor, table: Tensor) -> Tensor:
-        """The final hidden states, `[anchors, block, hidden]`, of the blocks at those positions."""
+    def forward(
+        self, features: Tensor, tokens: Tensor, anchors: Tensor, table: Tensor, block: int = 0
+    ) -> Tensor:
+        """The final hidden states, `[anchors, block, hidden]`, of the blocks at those positions.
+        They are whole unless `block` is given."""
         shape, device = self.shape, anchors.device
-        rows = anchors[:, None] + torch.arange(shape.block, device=device)
+        rows = anchors[:, None] + torch.arange(block or shape.block, device=device)
         first, end = max(0, int(anchors.min()) - shape.window), int(anchors.max())
         positions = torch.arange(first, end, device=device)
         is_seen = (positions < anchors[:, None, None]) & self.in_window(rows, positions)
@@ -167,15 +175,17 @@ class Drafter(nn.Module):
         speeds = shape.theta ** -(
             torch.arange(0, shape.head_dim, 2, device=device) / shape.head_dim
         )
+        states = self.hidden_norm(self.fc(features[first:end] * self.feature_scale))
+        bias = torch.where(torch.cat([is_seen, sees_own], -1), 0.0, -torch.inf)
         context = Context(
-            states=self.hidden_norm(self.fc(features[first:end] * self.feature_scale)),
+            states=states,
             angles=positions[:, None] * speeds,
             row_angles=rows.view(-1, 1) * speeds,
-            bias=torch.where(torch.cat([is_seen, sees_own], -1), 0.0, -torch.inf)[:, :, None],
+            bias=bias[:, :, None].to(states.dtype),
         )
-        block = torch.full_like(rows, shape.mask_token)
-        block[:, 0] = tokens[anchors]
-        x = table[block].float() * shape.embedding_scale
+        inputs = torch.full_like(rows, shape.mask_token)
+        inputs[:, 0] = tokens[anchors]
+        x = table[inputs].float() * shape.embedding_scale
         for layer in self.layers:
             x = layer(x, context)
         return self.norm(x)
@@ -191,8 +201,3 @@ class Drafter(nn.Module):
         tensors = {name: tensor.detach() for name, tensor in self.named_parameters()}
         tensors["fc.weight"] = tensors["fc.weight"] * self.feature_scale
         return tensors
-
-
-def arithmetic(device: torch.device) -> torch.autocast:
-    """bf16 on a card. Most CPUs are faster in single precision."""
-    return torch.autocast(device.type, torch.bfloat16, enabled=device.type != "cpu")

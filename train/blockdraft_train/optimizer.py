@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .hardware import fast_dtype
 from .model import Drafter
 
 CODEBOOK_RATE = 5.0
@@ -17,7 +18,6 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     if len(matrix) > matrix.shape[1]:
         return orthogonalise(matrix.T).T
     x = matrix / matrix.norm().clamp_min(1e-12)
-    x = x if x.is_cpu else x.bfloat16()
     for _ in range(5):
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
@@ -25,7 +25,7 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """PyTorch's own always computes in bf16, which is several times slower on most CPUs."""
+    """PyTorch's own always computes in bf16, which is slow on a CPU that lacks it."""
 
     def __init__(self, matrices: Iterable[Tensor]) -> None:
         super().__init__(matrices, {"lr": 0.0, "weight_decay": 0.1, "momentum": 0.95})
@@ -37,7 +37,8 @@ class Muon(torch.optim.Optimizer):
                 if matrix not in self.state:
                     self.state[matrix]["velocity"] = torch.zeros_like(matrix)
                 velocity = self.state[matrix]["velocity"].lerp_(matrix.grad, 1 - group["momentum"])
-                update = orthogonalise(matrix.grad.lerp(velocity, group["momentum"]))
+                ahead = matrix.grad.lerp(velocity, group["momentum"])
+                update = orthogonalise(ahead.to(fast_dtype(matrix.device)))
                 matrix.mul_(1 - group["lr"] * group["weight_decay"])
                 # This makes an update as large as AdamW's.
                 matrix.sub_(update, alpha=group["lr"] * 0.2 * max(matrix.shape) ** 0.5)

@@ -24,6 +24,7 @@ class Recipe:
     sampled_share: float = 0.2
     label_temperature: float = 1.0
     weighting: str = "reach"
+    short_share: float = 0.0
     anchors: int = 768
     seed: int = 0
 

@@ -5,7 +5,8 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from .model import Drafter, arithmetic
+from .hardware import arithmetic
+from .model import Drafter
 from .shards import Document
 from .target import Tables
 

@@ -13,6 +13,7 @@ from .engine import Engine
 from .errors import Refusal
 from .export import GGUF, export
 from .files import write_text
+from .hardware import fast_dtype
 from .plan import Plan
 from .replay import held_out_tau, tau_by_kind
 from .report import duration, note, taus
@@ -36,7 +37,7 @@ class Rounds:
     ) -> None:
         self.folder, self.out, self.plan, self.engine = folder, folder.parent, plan, engine
         self.budget = plan.hours * 3600
-        self.trainer = Trainer(plan, Tables.load(folder / TABLES, device))
+        self.trainer = Trainer(plan, Tables.load(folder / TABLES, device, fast_dtype(device)))
         if (folder / STATE).exists():
             self.trainer.restore(folder / STATE)
         self.clock = Clock()

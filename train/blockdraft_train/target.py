@@ -45,9 +45,7 @@ class Tables:
     """A tokenizer.json, or a GGUF's tokenizer keys."""
 
     @staticmethod
-    def load(path: Path, device: torch.device) -> "Tables":
+    def load(path: Path, device: torch.device, dtype: torch.dtype) -> "Tables":
         file, vocabulary = open_tensors(path, "target")
-        # A card computes in bf16, and a CPU in single precision.
-        dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
         tables = {name: file.get_tensor(name).to(device, dtype) for name in list(file.keys())}
         return Tables(tables["embedding"], tables.get("head", tables["embedding"]), vocabulary)

@@ -9,8 +9,9 @@ import torch
 
 from .errors import Refusal
 from .files import VERSION, check_version, replacing
+from .hardware import arithmetic
 from .loss import Objective, Shortlists
-from .model import Drafter, arithmetic
+from .model import Drafter
 from .optimizer import Optimizers
 from .plan import Plan
 from .shards import Document, read_shards
@@ -117,10 +118,15 @@ class Trainer:
         torch.manual_seed(self.recipe.seed * 1_000_003 + progress.steps)
         batch, loss = self._draw(), 0.0
         anchor_count = sum(len(anchors) for _, anchors in batch)
+        whole = self.model.shape.block
         for document, anchors in batch:
+            is_short = torch.rand(()) < self.recipe.short_share
+            block = max(2, whole // 2) if is_short else whole
             with arithmetic(self.device):
-                own = self._objective(self.model, document.to(self.device), anchors.to(self.device))
-            total = (own.unary + own.selector) / (anchor_count * (self.model.shape.block - 1))
+                own = self._objective(
+                    self.model, document.to(self.device), anchors.to(self.device), block
+                )
+            total = (own.unary + own.selector) / (anchor_count * (whole - 1))
             total.backward()
             loss += total.item()
         if not math.isfinite(loss):

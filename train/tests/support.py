@@ -31,7 +31,7 @@ class Fixture:
         self.engine, self.folder = Engine(PROGRAM, flags | {"threads": 1}, batch), folder
         self.target = Target(**self.engine.call("describe"))
         self.engine.call("target", folder / "target.safetensors")
-        self.tables = Tables.load(folder / "target.safetensors", torch.device("cpu"))
+        self.tables = Tables.load(folder / "target.safetensors", torch.device("cpu"), torch.float32)
 
     def parent(self, path):
         self.engine.call("drafter", FIXTURES / path, self.folder / "parent.safetensors")
