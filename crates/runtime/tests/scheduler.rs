@@ -261,6 +261,20 @@ fn choices_of_one_prompt_read_it_once() {
 }
 
 #[test]
+fn requests_that_arrive_together_read_their_common_start_once() {
+    for pair in PAIRS {
+        let mut engine = engine(pair, |builder| builder.parallel(3).checkpoints(3));
+        let mut desk = Desk::new(&mut engine);
+        let requests = [2, 3, 4].map(|own| request(&[&text(1, 200), &text(own, 90)], 5));
+        let clients = requests.each_ref().map(|request| desk.submit(request));
+        desk.run_out();
+        let replies = clients.map(|client| client.reply.take().unwrap());
+        assert_eq!(replies.each_ref().map(|reply| reply.prefilled), [290, 90, 90], "{pair:?}");
+        assert_eq!(replies[2].tokens, plain(pair, &requests[2]).tokens, "{pair:?}");
+    }
+}
+
+#[test]
 fn turns_after_an_image_hit_the_cache_and_draft_as_a_cold_run_does() {
     let (pair, patch) = (PAIRS[5], [510]);
     let mut warm = engine(pair, |builder| builder.parallel(2).checkpoints(4));
@@ -309,7 +323,7 @@ list: %json {"type": "array", "minItems": 6, "maxItems": 6, "items": {"enum": ["
         let mut request = Request::new(text(seed, 5));
         (request.grammar, request.trace) = (Some(compiler.compile(lark).unwrap()), true);
         (request.sampling.temperature, request.sampling.seed) = (1.0, seed);
-        (request.sampling.logit_bias, request.width) = (vec![(504, 5.0)], Some(4 + seed as usize));
+        (request.sampling.logit_bias, request.width) = (vec![(504, 3.5)], Some(4 + seed as usize));
         let (reply, expected) = (engine.generate(&request).unwrap(), plain(pair, &request));
         assert_eq!((&reply.tokens, reply.finish), (&expected.tokens, Finish::Stop), "seed {seed}");
         let json = reply.text.rsplit_once("</think>").unwrap().1;

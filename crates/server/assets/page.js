@@ -33,20 +33,17 @@ async function call(route, options = {}) {
   throw new Error(body.error?.message ?? `The server answered ${response.status}.`);
 }
 
-async function* chunks(response) {
+// Yields the chunks that have arrived together.
+async function* batches(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let pending = ""; ; ) {
     const { value, done } = await reader.read();
     if (done) throw new Error("The reply was cut off.");
     const events = (pending + value).split("\n\n");
     pending = events.pop();
-    for (const event of events) {
-      const data = event.slice("data: ".length);
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
+    const data = events.map((event) => event.slice("data: ".length));
+    yield data.filter((text) => text !== "[DONE]").map((text) => JSON.parse(text));
+    if (data.includes("[DONE]")) return;
   }
 }
 
@@ -58,8 +55,8 @@ function showFigures(rate, tau) {
 async function receive(response, reply, views) {
   const log = byId("log");
   let run = 1;
-  for await (const { choices, progress, speculation, timings } of chunks(response)) {
-    const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
+  const show = ({ error, choices, progress, speculation, timings }) => {
+    if (error) throw new Error(error.message);
     if (progress) {
       run = progress.run;
       showFigures(progress.tokens_per_second, progress.tau);
@@ -72,7 +69,14 @@ async function receive(response, reply, views) {
       const shade = Math.min(5, 1 + Math.ceil(Math.log2(run)));
       add(view, "span", `run${shade}`, text).title = `${run} in one pass`;
     }
+  };
+  for await (const batch of batches(response)) {
+    // Measuring lays the page out, which is too slow to do for each token.
+    const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
+    batch.forEach(show);
     if (isAtEnd) log.scrollTop = log.scrollHeight;
+    // A fast stream would otherwise starve clicks.
+    await new Promise((resume) => setTimeout(resume, 16));
   }
 }
 

@@ -21,9 +21,18 @@ struct World {
     /// Whether the reply copies the prompt.
     copies: bool,
     row_step: usize,
+    /// So many of the first passes take so many times as long.
+    stalls: (usize, f32),
 }
 
-const CPU: World = World { row_cost: 0.1, draft_cost: 0.2, skill: 2.0, copies: false, row_step: 1 };
+const CPU: World = World {
+    row_cost: 0.1,
+    draft_cost: 0.2,
+    skill: 2.0,
+    copies: false,
+    row_step: 1,
+    stalls: (0, 1.0),
+};
 
 struct Outcome {
     /// Against plain decoding of the same sequences together.
@@ -104,8 +113,9 @@ fn run(worlds: &[World], speculation: Speculation, tokens: usize) -> Outcome {
         let costs = [if depth > 0 { machine.draft_cost } else { 0.0 }, pass(rows)];
         time += costs[0] + costs[1];
         let mut timing = Timing::default();
+        let unit = 0.01 * if steps.len() < machine.stalls.0 { machine.stalls.1 } else { 1.0 };
         [timing.draft, timing.verify] =
-            costs.map(|cost| Duration::from_secs_f32(0.01 * cost * (0.9 + 0.2 * rng.f32())));
+            costs.map(|cost| Duration::from_secs_f32(unit * cost * (0.9 + 0.2 * rng.f32())));
         planner.record(timing);
         steps.push((depth, drafts));
     }
@@ -160,6 +170,19 @@ fn a_dear_drafter_is_skipped_but_still_probed() {
 fn rows_that_cost_a_pass_each_are_not_taken() {
     let outcome = run(&[World { row_cost: 1.0, ..CPU }], auto(), 1000);
     assert!(outcome.speed > 0.97, "{}", outcome.speed);
+}
+
+#[test]
+fn stalls_at_the_start_do_not_turn_speculation_off() {
+    for copies in [false, true] {
+        let speed = |stalls| run(&[World { stalls, copies, ..CPU }], auto(), 2000).speed;
+        let calm = speed(CPU.stalls);
+        for stalls in [1, 2, 3, 6, 20].into_iter().flat_map(|n| [2.0, 4.0, 30.0].map(|by| (n, by)))
+        {
+            let share = speed(stalls) / calm;
+            assert!(share > 0.95, "stalls {stalls:?}, copies {copies}: {share}");
+        }
+    }
 }
 
 #[test]

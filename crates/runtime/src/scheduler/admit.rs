@@ -27,7 +27,10 @@ impl Scheduler<'_> {
             && let Some(job) = self.waiting.get(next)
         {
             let hit = self.cache.find(&*self.engine.decoder, (job.context(), &job.seen()));
-            if self.is_being_read(job, hit) {
+            if let Some((reader, shared)) = self.reader_of(job, hit) {
+                if self.leaves_checkpoints() && !self.running[reader].marks.contains(&shared) {
+                    self.running[reader].marks.push(shared);
+                }
                 next += 1;
             } else if self.running.is_empty() || self.has_pages_for(job, hit) {
                 self.start(next, hit)?;
@@ -38,12 +41,17 @@ impl Scheduler<'_> {
         Ok(())
     }
 
-    /// Whether a running request is about to read much of this one's prompt, which it can then share.
-    fn is_being_read(&self, job: &Job<'_>, hit: Hit) -> bool {
+    /// A running request that is about to read much of this one's prompt, and the length that they share.
+    fn reader_of(&self, job: &Job<'_>, hit: Hit) -> Option<(usize, usize)> {
         let (decoder, seen) = (&*self.engine.decoder, job.seen());
-        self.running.iter().filter(|other| other.unread(decoder) > 0).any(|other| {
+        let mut readers =
+            self.running.iter().enumerate().filter(|(_, other)| other.unread(decoder) > 0);
+        readers.find_map(|(index, other)| {
             let shared = shared_len((job.context(), &seen), (&other.tokens, &other.seen()));
-            shared >= hit.len + WORTH_SHARING && shared > decoder.committed(other.sequence).len()
+            // What it has read so far may be the hit itself.
+            let known = if hit.sequence == other.sequence { 0 } else { hit.len };
+            let is_unread = shared > decoder.committed(other.sequence).len();
+            (is_unread && shared >= known + WORTH_SHARING).then_some((index, shared))
         })
     }
 

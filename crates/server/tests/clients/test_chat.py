@@ -131,7 +131,7 @@ def test_reasoning_answer_and_calls_come_apart(agent, ask):
 
 
 def test_arguments_stream_in_pieces_and_a_cut_call_says_length(agent):
-    script = agent.script("So.", "", [("weather", {"city": "a long name " * 20})])
+    script = agent.script("So.", "", [("weather", {"city": "a long name " * 60})])
     chunks = list(agent.chat(tools=TOOLS, stream=True, max_tokens=190, extra_body=script))
     deltas = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or []]
     assert deltas[0].function.name == "weather" and len(deltas) > 3

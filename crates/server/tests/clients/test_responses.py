@@ -97,7 +97,8 @@ def test_an_image_counts_among_the_input(glimmer):
 def test_errors_have_the_form_that_codex_looks_for(llama):
     with pytest.raises(openai.BadRequestError, match="stores responses"):
         whole(llama, input="Hi", previous_response_id="resp_1")
-    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+    with pytest.raises(openai.BadRequestError) as refusal:
         whole(llama, input="~" * 5000)
+    assert refusal.value.code == "context_length_exceeded"
     *_, last = whole(llama, input="~" * 5000, stream=True)
     assert (last.type, last.response.error.code) == ("response.failed", "context_length_exceeded")

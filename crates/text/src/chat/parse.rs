@@ -219,8 +219,8 @@ impl ReplyParser {
             State::Reasoning => self.state = State::Reasoning,
             State::Start | State::Answer => {}
         }
-        // What is held is the start of a marker, unless it is too short to tell.
-        if rest.trim_start().len() <= 1 {
+        // What is held is the start of a marker, unless the model has ended on that one character.
+        if rest.trim_start().len() <= usize::from(!is_cut) {
             self.write(&rest, pieces);
             self.flush_space(pieces);
         }

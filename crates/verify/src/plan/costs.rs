@@ -5,6 +5,7 @@
 
 use std::array;
 use std::collections::BTreeMap;
+use std::f32::consts::LN_2;
 
 use crate::belief::{Belief, dot};
 
@@ -15,6 +16,8 @@ const NOISE: f32 = 0.06 * 0.06;
 const LEVEL_DRIFT: f32 = 0.025 * 0.025;
 const SLOPE_DRIFT: f32 = 0.002 * 0.002;
 const SLOPE_PRIOR: f32 = 0.15 * 0.15;
+/// The logarithm of a speed-up that noise cannot explain.
+const FAR_FASTER: f32 = 0.4;
 
 /// Neighbouring slopes move together, so narrow passes say something of wide ones.
 fn between_slopes(i: usize, j: usize) -> f32 {
@@ -77,7 +80,9 @@ impl Costs {
             // On a straight line no slope is more than twice the one before. Hoping so, as far as
             // the evidence allows, gets larger sizes tried.
             let doubt = belief.variance(&array::from_fn(|i| f32::from(i == term))).sqrt();
-            let hope = if term > 1 { 2.0 * terms[term - 1] } else { f32::MAX };
+            let hope = if term > 1 { 2.0 * terms[term - 1] } else { LN_2 / 2.0 };
+            // No batch is slower than its rows one by one.
+            terms[term] = terms[term].min(LN_2);
             // More is never free, whatever the noise has made of a slope.
             terms[term] = terms[term].min(hope).max(terms[term] - 1.5 * doubt).max(0.01);
         }
@@ -96,6 +101,13 @@ impl Costs {
             LEVEL_DRIFT * f32::from(i + j == 0) + SLOPE_DRIFT * between_slopes(i, j)
         });
         let error = seconds.max(1e-9).ln() - dot(&belief.mean, &x);
+        // No accident makes a pass far too fast, so it was the earlier ones that were held up.
+        if -error > FAR_FASTER.max(2.0 * (belief.variance(&x) + NOISE).sqrt()) {
+            belief.loosen(|i, j| {
+                4.0 * error * error * f32::from(i + j == 0)
+                    + SLOPE_PRIOR / 4.0 * between_slopes(i, j)
+            });
+        }
         // A pass that was interrupted is far too slow, and must count for little.
         let surprise = error.max(0.0).powi(2) / (belief.variance(&x) + NOISE);
         let noise = NOISE * (1.0 + surprise / 2.0) * if size > self.largest { 4.0 } else { 1.0 };
