@@ -26,6 +26,7 @@ pub(crate) fn run(cuda: &mut Cuda, device: Device) -> Result<()> {
     report("steps that repeat run as graphs", &mut || assert!(cuda.graph_replays() > 0));
     report("the engine gives the golden tokens", &mut || golden_tokens(device));
     report("no drafter changes a token", &mut || same_tokens(device));
+    report("a checkpoint keeps the tokens and the drafts", &mut || checkpoints(device));
     cuda.finish()?;
     report("a memory plan equals the allocations", &mut || plans_are_exact(cuda, device));
     ensure!(failures == 0, "{failures} checks failed");
@@ -74,6 +75,22 @@ fn plans_are_exact(cuda: &Cuda, device: Device) {
         assert_eq!(engine.rehearse(70).unwrap(), Some(planned), "{model}");
         // A real driver rounds, and has memory of its own.
         assert!(device == Device::Cuda || free - cuda.memory().unwrap().0 == planned, "{model}");
+    }
+}
+
+/// The third request resumes from a copy of the first one's state, which the second has replaced.
+fn checkpoints(device: Device) {
+    for names in [["qwen35", "drafters/dflash2"], ["glimmer", "drafters/dflash2-glimmer"]] {
+        let [target, drafter] = names.map(|name| Checkpoint::open(fixture(name)).unwrap());
+        let builder = Engine::builder(&target).drafter(&drafter).device(device).context(70);
+        let mut engine = builder.checkpoints(3).build().unwrap();
+        let [cold, _, warm] = [1..36, 7..9, 1..36].map(|prompt| {
+            let mut request = request(prompt.collect(), 3, 3, Shape::Tree);
+            request.logprobs = Some(2);
+            engine.generate(&request).unwrap()
+        });
+        assert_eq!((warm.cached, &warm.logprobs), (34, &cold.logprobs), "{names:?}");
+        assert_eq!(warm.trace[0].tree, cold.trace[0].tree, "{names:?}");
     }
 }
 

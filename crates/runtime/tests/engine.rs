@@ -62,6 +62,22 @@ fn the_first_draft_is_the_reference_drafters() {
     }
 }
 
+/// Rounding may flip a near-tie. Rows that missed the cache's transform would flip nearly all.
+#[test]
+fn a_quantized_cache_keeps_most_of_the_drafts() {
+    let [exact, rounded] = [KvFormat::F32, KvFormat::Q8_0].map(|kv| {
+        let mut engine = engine("llama", true, |builder| exact(builder).kv(kv));
+        let draft = |first: u32| {
+            let mut request = request(&Vec::from_iter(first..first + 40), 2);
+            (request.width, request.shape) = (Some(8), Some(Shape::Chain));
+            engine.generate(&request).unwrap().trace[0].tree.tokens().to_vec()
+        };
+        Vec::from_iter((0..400).step_by(20).flat_map(draft))
+    });
+    let same = exact.iter().zip(&rounded).filter(|(a, b)| a == b).count();
+    assert!(4 * same > 3 * exact.len(), "{same} of {}", exact.len());
+}
+
 #[test]
 fn dflash2_gives_plain_tokens_at_every_width_and_thread_count() {
     let (mut plain, mut accepted) = (engine("llama", false, |builder| builder.threads(1)), 0);
