@@ -52,7 +52,7 @@ def model_card(
         f"{recipe.label_temperature} under a sampled softmax, plus the selector's cross-entropy; "
         f"rows weighted by {recipe.weighting}",
         "Optimiser": f"Muon and AdamW at {recipe.learning_rate}; {trained.steps:,} steps, "
-        f"{trained.anchors:,} anchors",
+        f"{trained.anchors:,} anchors, {recipe.short_share:.0%} of them with half a block",
         "Time": f"{duration(made.seconds)} for data, {duration(trained.seconds)} for training",
     }
     return f"""\
