@@ -25,7 +25,7 @@ pub(crate) struct Args {
     /// Ask for this key on every route but the page and /health.
     #[arg(long, value_name = "KEY", env = "BLOCKDRAFT_API_KEY", hide_env_values = true, value_parser = key)]
     api_key: Option<String>,
-    /// Let web pages from this origin, such as https://example.org, or with * from any, call the
+    /// Let web pages from this origin, such as `https://example.org`, or with * from any, call the
     /// server. Repeatable.
     #[arg(long, value_name = "ORIGIN", value_parser = NonEmptyStringValueParser::new())]
     cors: Vec<String>,
