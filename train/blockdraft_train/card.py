@@ -49,8 +49,8 @@ def model_card(
         "Sampling": f"{recipe.sampled_share:.0%} of first answers and all repeats at temperature "
         f"{data.TEMPERATURE}, the rest greedy",
         "Loss": f"divergence from the target's top {LABELS} at temperature "
-        f"{recipe.label_temperature} under a sampled softmax, plus the selector's cross-entropy; "
-        f"rows weighted by {recipe.weighting}",
+        f"{recipe.label_temperature} under a sampled softmax, plus the selector's cross-entropy, "
+        f"plus {recipe.copy_weight} of the loss for copying; rows weighted by {recipe.weighting}",
         "Optimiser": f"Muon and AdamW at {recipe.learning_rate}; {trained.steps:,} steps, "
         f"{trained.anchors:,} anchors, {recipe.short_share:.0%} of them with half a block",
         "Time": f"{duration(made.seconds)} for data, {duration(trained.seconds)} for training",

@@ -93,6 +93,12 @@ def parser() -> argparse.ArgumentParser:
     )
     add("--weighting", choices=["decay", "reach"], help="of the block's rows [reach]")
     add("--short-share", type=share, metavar="S", help="of the blocks, cut to half length [0]")
+    add(
+        "--copy-weight",
+        type=within(float, 0.0, 10.0),
+        metavar="W",
+        help="of the loss that points attention at repeated text [0.5]",
+    )
     add("--learning-rate", type=within(float, 1e-6, 0.1), metavar="R", help="[0.002; 0.001]")
     add("--anchors", type=within(int, 1, 1 << 20), metavar="N", help="in a step [768]")
     add("--seed", type=within(int, 0, 1 << 31), metavar="N", help="[0]")

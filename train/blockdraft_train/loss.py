@@ -1,10 +1,11 @@
-"""DFlash2's loss: the logits' divergence from the target, and the selector's cross-entropy."""
+"""The loss: the logits' divergence from the target, the selector's cross-entropy, and copying."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from .copying import misdirection
 from .model import Drafter
 from .shards import Document
 from .target import Tables
@@ -21,6 +22,7 @@ class Loss:
 
     unary: Tensor
     selector: Tensor
+    copying: Tensor
     rows: int
 
 
@@ -52,7 +54,8 @@ class Objective:
 
     def __call__(self, model: Drafter, document: Document, anchors: Tensor, block: int = 0) -> Loss:
         tokens, device = document.tokens, anchors.device
-        hidden = model(document.features, tokens, anchors, self.tables.embedding, block)[:, 1:]
+        drafted = model(document.features, tokens, anchors, self.tables.embedding, block)
+        hidden = drafted.hidden[:, 1:]
         positions = anchors[:, None] + 1 + torch.arange(hidden.shape[1], device=device)
         is_live = positions < len(tokens)
         hidden, positions = hidden[is_live], positions[is_live]
@@ -80,7 +83,9 @@ class Objective:
         )
         selector = -scores.log_softmax(-1)[candidates == best]
         weights = self._weights(is_live, (-selector.detach()).exp() * is_offered)
-        return Loss((weights * unary).sum(), (weights * selector).sum(), len(positions))
+        copying = misdirection(drafted, tokens, anchors)[is_live]
+        unary, selector, copying = ((weights * own).sum() for own in (unary, selector, copying))
+        return Loss(unary, selector, copying, len(positions))
 
     def _soften(self, logits: Tensor) -> Tensor:
         if self.label_temperature > 0:

@@ -1,6 +1,6 @@
 """DFlash2, run over many blocks of one document at once. Parameters have their checkpoint names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,20 @@ class Context:
     row_angles: Tensor
     bias: Tensor
     """`[anchors, block, 1, positions + block]`: minus infinity where a row cannot see a key."""
+    attention: list[Tensor] = field(default_factory=list)
+    """Each layer adds `[key heads, anchors, block, positions]`, of each group's first head."""
+
+
+@dataclass(frozen=True)
+class Pass:
+    hidden: Tensor
+    """The final states, `[anchors, block, hidden]`."""
+    positions: Tensor
+    """Those of the context that any row may see."""
+    is_seen: Tensor
+    """`[anchors, block, positions]`."""
+    attention: Tensor
+    """The last layer's."""
 
 
 class Norm(nn.RMSNorm):
@@ -77,6 +91,7 @@ class Attention(nn.Module):
         ]
         weights = torch.cat(scores, -1).add_(context.bias).softmax(-1)
         far, near = weights.split([len(keys), blocks[1]], -1)
+        context.attention.append(far[:, :, :, 0])
         mixed = torch.einsum("kabgt,tkd->abkgd", far, values)
         mixed = mixed + torch.einsum("kabgc,ackd->abkgd", near, own_values)
         return self.o_proj(mixed.flatten(2))
@@ -163,9 +178,8 @@ class Drafter(nn.Module):
 
     def forward(
         self, features: Tensor, tokens: Tensor, anchors: Tensor, table: Tensor, block: int = 0
-    ) -> Tensor:
-        """The final hidden states, `[anchors, block, hidden]`, of the blocks at those positions.
-        They are whole unless `block` is given."""
+    ) -> Pass:
+        """Runs the blocks at those positions. They are whole unless `block` is given."""
         shape, device = self.shape, anchors.device
         rows = anchors[:, None] + torch.arange(block or shape.block, device=device)
         first, end = max(0, int(anchors.min()) - shape.window), int(anchors.max())
@@ -188,7 +202,7 @@ class Drafter(nn.Module):
         x = table[inputs].float() * shape.embedding_scale
         for layer in self.layers:
             x = layer(x, context)
-        return self.norm(x)
+        return Pass(self.norm(x), positions, is_seen, context.attention[-1])
 
     def in_window(self, rows: Tensor, positions: Tensor) -> Tensor:
         return rows[:, :, None] - positions < self.shape.window

@@ -25,6 +25,7 @@ class Recipe:
     label_temperature: float = 1.0
     weighting: str = "reach"
     short_share: float = 0.0
+    copy_weight: float = 0.5
     anchors: int = 768
     seed: int = 0
 

@@ -26,7 +26,7 @@ def chain_passes(model: Drafter, tables: Tables, documents: list[Document]) -> l
         anchors = torch.arange(own.prompt_len, len(own.tokens) - 1, device=own.tokens.device)
         parts = anchors.split(ANCHORS_AT_ONCE)
         return torch.cat(
-            [model(own.features, own.tokens, part, tables.embedding) for part in parts]
+            [model(own.features, own.tokens, part, tables.embedding).hidden for part in parts]
         )
 
     hidden = [blocks(own) for own in documents]

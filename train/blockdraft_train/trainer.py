@@ -126,7 +126,8 @@ class Trainer:
                 own = self._objective(
                     self.model, document.to(self.device), anchors.to(self.device), block
                 )
-            total = (own.unary + own.selector) / (anchor_count * (whole - 1))
+            total = own.unary + own.selector + self.recipe.copy_weight * own.copying
+            total = total / (anchor_count * (whole - 1))
             total.backward()
             loss += total.item()
         if not math.isfinite(loss):

@@ -90,7 +90,8 @@ def exported(fixture, out):
 
 @torch.no_grad()
 def chain(model, tables, document, anchor):
-    [hidden] = model(document.features, document.tokens, torch.tensor([anchor]), tables.embedding)
+    anchors = torch.tensor([anchor])
+    [hidden] = model(document.features, document.tokens, anchors, tables.embedding).hidden
     drafts = [document.tokens[anchor]]
     for row in hidden[1:].split(1):
         logits, candidates = model.logits(row, tables.head).topk(model.shape.top_k)

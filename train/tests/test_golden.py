@@ -78,7 +78,8 @@ def test_the_engines_hidden_states_give_the_golden_block(tmp_path, drafter, targ
     model, tables = fixture.drafter(f"drafters/{drafter}"), fixture.tables
     ask = {"tokens": golden["cycle0.context_ids"].tolist(), "max_tokens": 6}
     [document] = fixture.record([ask], model.shape.taps)
-    blocks = model(document.features, document.tokens, torch.tensor([40, 44]), tables.embedding)
+    anchors = torch.tensor([40, 44])
+    blocks = model(document.features, document.tokens, anchors, tables.embedding).hidden
     for cycle, hidden in enumerate(blocks):
         for name, found in [("hidden", hidden), ("logits", model.logits(hidden[1:], tables.head))]:
             # The tolerance that the engine is held to on the same goldens.

@@ -39,7 +39,8 @@ def test_the_dflash_package_loads_the_checkpoint_and_drafts_the_same(tmp_path, t
             noise_embedding=tables.embedding[block],
             target_hidden=document.features[None, :anchor],
         )
-        own = model(document.features, document.tokens, torch.tensor([anchor]), tables.embedding)
+        anchors = torch.tensor([anchor])
+        own = model(document.features, document.tokens, anchors, tables.embedding).hidden
         torch.testing.assert_close(hidden, own, rtol=0, atol=1e-3)
         drafts = peer.propose(hidden[:, 1:], block[:, 0], lambda h: h @ tables.head.T, 0.0)[0]
         assert drafts[0].tolist() == chain(model, tables, document, anchor)

@@ -6,10 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockdraft_train import clock
+from blockdraft_train.copying import LEAST_LEAD, MOST_LEAD, misdirection, sources
 from blockdraft_train.files import write_text
 from blockdraft_train.flags import byte_count
 from blockdraft_train.loss import Shortlists
-from blockdraft_train.model import Drafter
+from blockdraft_train.model import Drafter, Pass
 from blockdraft_train.optimizer import orthogonalise
 from blockdraft_train.prompts import UserPrompts, WrittenPrompts
 from blockdraft_train.shape import Shape
@@ -28,9 +29,38 @@ def test_a_block_sees_neither_the_future_nor_other_blocks(seed, block, window, k
         parameter.data.normal_(0, 0.3)
     features, tokens, table = torch.randn(40, 16), torch.randint(20, [40]), torch.randn(20, 16)
     anchors = 1 + torch.randperm(39)[:5]
-    for anchor, together in zip(anchors, model(features, tokens, anchors, table), strict=True):
-        [alone] = model(features[:anchor], tokens[: anchor + 1], anchor[None], table)
+    blocks = model(features, tokens, anchors, table).hidden
+    for anchor, together in zip(anchors, blocks, strict=True):
+        [alone] = model(features[:anchor], tokens[: anchor + 1], anchor[None], table).hidden
         torch.testing.assert_close(together, alone, rtol=0, atol=1e-4)
+
+
+@given(st.lists(st.integers(0, 1), min_size=2, max_size=50), st.integers(1, 5), st.integers(1, 50))
+def test_a_drafts_sources_are_the_longest_repeats_that_it_sees(text, drafts, window):
+    def lead(anchor, row, source):
+        pairs = zip(text[row::-1], text[source::-1], strict=False)
+        length = [*(a == b for a, b in pairs), False].index(False) if row < len(text) else 0
+        return min(MOST_LEAD, length - (row - anchor + 1))
+
+    anchors, positions = torch.arange(1, len(text)), torch.arange(len(text) - 1)
+    distances = (anchors[:, None] - positions)[:, None].expand(-1, drafts, -1)
+    found = sources(torch.tensor(text), anchors, positions, (distances > 0) & (distances <= window))
+    for anchor, block in enumerate(found, 1):
+        for row, is_source in enumerate(block, anchor + 1):
+            leads = {own: lead(anchor, row, own) for own in range(max(0, anchor - window), anchor)}
+            best = max(LEAST_LEAD, *leads.values())
+            assert is_source.nonzero()[:, 0].tolist() == [
+                own for own in leads if leads[own] == best
+            ]
+
+
+def test_only_a_draft_that_repeats_is_blamed_for_looking_elsewhere():
+    tokens, attention = torch.tensor([1, 2, 3, 4, 1, 2, 3, 9]), torch.full([2, 1, 3, 5], 0.1)
+    attention[:, 0, 1, 2] = 0.5
+    drafted = Pass(None, torch.arange(5), torch.ones(1, 3, 5, dtype=torch.bool), attention)
+    assert misdirection(drafted, tokens, torch.tensor([5])).tolist() == [
+        pytest.approx([0.693, 0], abs=1e-3)
+    ]
 
 
 @given(seeds, st.integers(50, 600))
