@@ -31,6 +31,8 @@ class Progress:
     answers: int = 0
     tokens: int = 0
     """Of the answers."""
+    held_out_seconds: float = 0.0
+    """A part of `seconds`."""
     held_out_prompts: int = 0
     held_out_hashes: list[str] = field(default_factory=list)
 
@@ -91,8 +93,9 @@ class Data:
         }
         return [reply["tokens"] for reply in serve({"asks": asks, "shard": shard}) if reply]
 
-    def _save(self) -> None:
-        self.progress.seconds += self.clock.lap()
+    def _save(self, is_held_out: bool = False) -> None:
+        self.progress.seconds += (lap := self.clock.lap())
+        self.progress.held_out_seconds += lap * is_held_out
         write_json(self._file, asdict(self.progress))
 
     def hold_out(self, serve: Serve) -> None:
@@ -111,7 +114,7 @@ class Data:
             answers = self._record(serve, path, asks, room)
             progress.held_out_prompts = max(progress.held_out_prompts, end)
             progress.held_out_hashes = sorted({*progress.held_out_hashes, *map(digest, prompts)})
-            self._save()
+            self._save(is_held_out=True)
             if answers:
                 note(f"data: {len(answers)} held-out answers, of {sum(answers):,} tokens")
 

@@ -51,16 +51,12 @@ class Rounds:
         if self.spent:
             steps = self.trainer.progress.steps
             note(f"resuming at step {steps}, {duration(self.spent)} of {duration(self.budget)}")
-        length = min(LONGEST_ROUND, self.budget / FEWEST_ROUNDS)
         while self.spent < self.budget or not self.trainer.progress.steps:
-            # A short remainder joins the last round.
-            is_last = self.spent + 1.5 * length > self.budget
-            end = self.budget if is_last else self.spent + length
-            self._make_data(end)
+            end = self._make_data()
             if not self.trainer.progress.taus:
                 self._start()
             self._train(end)
-            if not is_last:
+            if end < self.budget:
                 self._end_round()
         self._end_round()
         self._write_card(self._measure())
@@ -71,13 +67,22 @@ class Rounds:
             return documents
         raise Refusal("no held-out prompt fits the model's context and --disk, and gets an answer")
 
-    def _make_data(self, end: float) -> None:
+    def _round_end(self) -> float:
+        length = min(LONGEST_ROUND, self.budget / FEWEST_ROUNDS)
+        # A short remainder joins the last round.
+        return self.budget if self.spent + 1.5 * length > self.budget else self.spent + length
+
+    def _make_data(self) -> float:
+        """Begins a round, and returns when it ends."""
         self.trainer.move_to(torch.device("cpu"))
         with self.engine.serving("record") as serve:
             self.data.hold_out(serve)
             self._held_out()
-            self.data.grow(serve, end * self.plan.recipe.data_share)
+            # Slow held-out answers would otherwise leave the first round a few texts to memorise.
+            end, held_out = self._round_end(), self.data.progress.held_out_seconds
+            self.data.grow(serve, held_out + (end - held_out) * self.plan.recipe.data_share)
         self.trainer.move_to(self.trainer.device)
+        return end
 
     def _start(self) -> None:
         model, recipe = self.trainer.model, self.plan.recipe

@@ -12,6 +12,7 @@ import pytest
 from filelock import FileLock
 from support import FIXTURES, PROGRAM, Fixture, random_asks, train
 
+from blockdraft_train.clock import Clock
 from blockdraft_train.errors import Refusal
 from blockdraft_train.export import GGUF
 from blockdraft_train.flags import parser
@@ -116,6 +117,16 @@ def test_a_run_from_a_drafter_on_the_users_prompts_starts_ahead(minute, tmp_path
     prompts.unlink()
     in_process("--out", out, "--hours=0.002")
     assert re.search(r"resuming at step .*: step \d+", capsys.readouterr().err, re.DOTALL)
+
+
+def test_slow_held_out_answers_leave_the_first_round_its_data(tmp_path, capsys, monkeypatch):
+    # Each shard and each step takes a second, so a round is four and its data are three.
+    monkeypatch.setattr(Clock, "lap", lambda _: 1.0)
+    flags = ["--hours", 16 / 3600, "--data-share=0.7", "--answer-tokens=8", "--anchors=16"]
+    in_process("--model", MODEL, "--out", tmp_path / "out", *flags)
+    first_round = capsys.readouterr().err.split("after 0 steps")[0]
+    assert "held-out answers" in first_round
+    assert len(re.findall(r"data: [\d,]+ answers", first_round)) == 3
 
 
 @pytest.mark.parametrize(
