@@ -161,6 +161,7 @@ fn main() -> Result<()> {
 
 #[cfg(all(test, feature = "emulated"))]
 #[test]
+#[ignore = "takes minutes"]
 fn every_part_passes_on_the_emulated_card() {
     run(&Args::parse_from(["gpu-check", "--emulated", "--widths", "1,9", "--depths", "20"]))
         .unwrap();

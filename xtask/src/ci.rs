@@ -24,14 +24,14 @@ pub(crate) fn run(sh: &Shell, args: Args) -> Result<()> {
     ptx::check_fresh(sh)?;
     cmd!(sh, "cargo fmt --all --check").run()?;
     cmd!(sh, "cargo clippy --workspace --all-features --all-targets -- -D warnings").run()?;
-    cmd!(sh, "cargo doc --workspace --all-features --no-deps")
-        .env("RUSTDOCFLAGS", "-D warnings")
-        .run()?;
     // Each crate's example is also its doctest, so this runs them.
     cmd!(sh, "cargo test --workspace --all-features").run()?;
     clients::check(sh, args.full)?;
     crate::train::check(sh, args.full)?;
     if args.full {
+        cmd!(sh, "cargo doc --workspace --all-features --no-deps")
+            .env("RUSTDOCFLAGS", "-D warnings")
+            .run()?;
         ptx::run(sh, &ptx::Args::for_checking())?;
         gpu_check::build(sh)?;
         cmd!(sh, "cargo test --workspace --all-features --tests -- --ignored --test-threads 1")
