@@ -36,7 +36,6 @@ fn the_bundled_drafter_is_chosen_and_changes_no_token() {
         "--quant q4_0 --kv q8_0",
         "--temperature 0.8 --top-p 0.9 --seed 7 --repetition-penalty 1.1",
     ];
-    let mut planned_taus = Vec::new();
     for (case, settings) in cases().iter().zip(settings.iter().cycle()) {
         let plain = generate(case, &format!("{settings} --draft none"));
         for speculation in
@@ -49,15 +48,7 @@ fn the_bundled_drafter_is_chosen_and_changes_no_token() {
                 case["prompt"]
             );
             assert_eq!(reply["speculation"]["drafters"], json!(["bundled", "lookup"]));
-            let tau = reply["speculation"]["tau"].as_f64().unwrap();
-            if speculation.is_empty() {
-                planned_taus.push(tau);
-            } else {
-                assert!(tau > 1.0, "{} {settings} {speculation}", case["prompt"]);
-            }
+            assert!(reply["speculation"]["tau"].as_f64() > Some(1.0));
         }
     }
-    // The planner goes by the clock, and rightly declines a hard reply where rows are dear.
-    let gains = planned_taus.iter().filter(|&&tau| tau > 1.0).count();
-    assert!(2 * gains > planned_taus.len(), "{planned_taus:?}");
 }
