@@ -3,6 +3,7 @@
 import hashlib
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -55,8 +56,10 @@ class Data:
         )
         self._file = folder / "data.json"
         self.progress = Progress(**read_json(self._file)) if self._file.exists() else Progress()
-        # A shard that was written just before a kill is not on record, and will be written again.
-        self._path(self.progress.shards).unlink(missing_ok=True)
+        # Shards that were written just before a kill are not on record, and will be written again.
+        for path in self.shards():
+            if path >= self._path(self.progress.shards):
+                path.unlink()
         self._make_room(0)
 
     def _path(self, number: int) -> Path:
@@ -118,49 +121,61 @@ class Data:
             if answers:
                 note(f"data: {len(answers)} held-out answers, of {sum(answers):,} tokens")
 
-    def grow(self, serve: Serve, until: float) -> None:
+    def _answer(self, serve: Serve, path: Path, first: int, count: int) -> tuple[list[int], int]:
+        """Writes a shard. Returns its answers' lengths, and how many prompts had no room."""
+        recipe = self.plan.recipe
+        rng = random.Random(f"answers {recipe.seed} {first}")
+        asks = [
+            {
+                **asdict(prompt),
+                "max_tokens": recipe.answer_tokens,
+                "temperature": TEMPERATURE
+                * (prompt.is_repeat or rng.random() < recipe.sampled_share),
+                "min_p": 0.05,
+                "seed": rng.getrandbits(63),
+            }
+            for prompt in self.source.take(serve, first, count, False)
+            if digest(prompt) not in self.progress.held_out_hashes
+        ]
+        answers = self._record(serve, path, asks, self.disk.shard)
+        return answers, len(asks) - len(answers)
+
+    def grow(self, serves: list[Serve], until: float) -> None:
         """Adds shards until all data have taken `until` seconds, or new ones fill the room."""
-        progress, recipe = self.progress, self.plan.recipe
-        fresh, failures = 0, 0
-        while not self.shards() or (
-            progress.seconds < until and fresh + self.disk.shard <= self._room()
-        ):
-            prompts = self.source.take(serve, progress.prompts, count := self._count(until), False)
-            rng = random.Random(f"answers {recipe.seed} {progress.prompts}")
-            asks = [
-                {
-                    **asdict(prompt),
-                    "max_tokens": recipe.answer_tokens,
-                    "temperature": TEMPERATURE
-                    * (prompt.is_repeat or rng.random() < recipe.sampled_share),
-                    "min_p": 0.05,
-                    "seed": rng.getrandbits(63),
-                }
-                for prompt in prompts
-                if digest(prompt) not in progress.held_out_hashes
-            ]
-            self._make_room(self.disk.shard)
-            path = self._path(progress.shards)
-            answers = self._record(serve, path, asks, self.disk.shard)
-            progress.prompts += count
-            progress.shards += bool(answers)
+        progress, fresh, failures = self.progress, 0, 0
+        while True:
+            engines = min(len(serves), (self._room() - fresh) // self.disk.shard)
+            if self.shards() and (progress.seconds >= until or engines < 1):
+                return
+            engines = max(1, engines)
+            self._make_room(engines * self.disk.shard)
+            count = self._count(until, engines)
+            paths = [self._path(progress.shards + index) for index in range(engines)]
+            firsts = range(progress.prompts, progress.prompts + engines * count, count)
+            # Not waited for, so that an interrupt goes on to stop the engines.
+            threads = ThreadPoolExecutor(engines)
+            made = list(threads.map(self._answer, serves, paths, firsts, [count] * engines))
+            threads.shutdown()
+            answers = [length for lengths, _ in made for length in lengths]
+            progress.prompts += engines * count
+            progress.shards += engines
             progress.answers += len(answers)
             progress.tokens += sum(answers)
             self._save()
-            fresh += bytes_of([path]) if answers else 0
+            fresh += bytes_of([path for path in paths if path.exists()])
             failures = 0 if answers else failures + 1
             if failures == MOST_FAILURES:
                 raise Refusal("no prompt fits the model's context and a quarter of --disk")
-            left_out = len(asks) - len(answers)
+            left_out = sum(own for _, own in made)
             note(
                 f"data: {progress.answers:,} answers, of {progress.tokens:,} tokens"
                 + (f"; {left_out} prompts had no room" if left_out else "")
             )
 
-    def _count(self, until: float) -> int:
+    def _count(self, until: float, engines: int) -> int:
         """The number of prompts for a shard, from how long those so far took."""
         progress = self.progress
         rate = (progress.prompts + self.source.most_held_out) / max(progress.seconds, 1e-3)
-        timely = round(rate * min(SHARD_SECONDS, until - progress.seconds))
+        timely = round(rate * min(SHARD_SECONDS, until - progress.seconds) / engines)
         roomy = self.disk.shard // self.disk.token // (self.plan.recipe.answer_tokens + 192)
         return max(1, min(max(8, timely), roomy))

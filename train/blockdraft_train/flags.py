@@ -23,6 +23,13 @@ def within(kind: type[Number], least: Number, most: Number) -> Callable[[str], N
     return parse
 
 
+def multiple_of_32(text: str) -> int:
+    """Q8_0 has blocks of so many."""
+    if (value := within(int, 32, 1 << 17)(text)) % 32:
+        raise argparse.ArgumentTypeError(f"`{text}` is not a multiple of 32")
+    return value
+
+
 def layer_list(text: str) -> list[int]:
     return sorted({within(int, 0, 9999)(part) for part in text.split(",")})
 
@@ -71,9 +78,11 @@ def parser() -> argparse.ArgumentParser:
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="[auto]")
     add("--threads", type=within(int, 1, 1024), metavar="N", help="[one for each core]")
     add("--batch", type=within(int, 1, 1024), default=32, metavar="N", help="replies at once [32]")
+    add("--engines", type=within(int, 1, 64), default=1, metavar="N", help="that make data [1]")
 
     add = top.add_argument_group("shape (by default that of --from)").add_argument
     add("--layers", type=within(int, 1, 64), metavar="N", help="[2; 5]")
+    add("--mlp", type=multiple_of_32, metavar="N", help="the width of a layer's MLP [the model's]")
     add("--taps", type=layer_list, metavar="L,..", help="the model's layers to read, from 0")
     add("--block", type=within(int, 2, 64), metavar="N", help="the anchor and the drafts [8]")
     add("--rank", type=within(int, 1, 1024), metavar="N", help="of the selector [32; 256]")

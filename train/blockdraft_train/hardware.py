@@ -7,6 +7,9 @@ import torch
 
 # The numbers of mallopt's settings, in glibc's malloc.h.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+ALIGNMENT = 8
+"""A card multiplies matrices much faster if their sizes are multiples of this."""
+LARGEST_PASS = 16 << 30
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
@@ -17,6 +20,13 @@ def fast_dtype(device: torch.device) -> torch.dtype:
 
 def arithmetic(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=fast_dtype(device) != torch.float32)
+
+
+def room_for_a_pass(device: torch.device) -> int:
+    """In bytes. A CPU gains nothing from several documents at once, and would pay for filling."""
+    if device.type == "cpu":
+        return 0
+    return min(LARGEST_PASS, int(torch.cuda.mem_get_info()[0]) // 3)
 
 
 def keep_freed_memory() -> None:

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from .batch import Batch
 from .copying import misdirection
+from .hardware import ALIGNMENT
 from .model import Drafter
-from .shards import Document
 from .target import Tables
 
 DECAY_ROWS = 4.0
@@ -41,8 +43,12 @@ class Shortlists:
         """Some tokens, in order, and what to add to each one's logit so that the softmax's
         denominator is right on average."""
         chances = self.chances.index_fill(0, needed, 1.0)
-        tokens = (torch.rand_like(chances) < chances).nonzero()[:, 0]
-        return tokens, -chances[tokens].log()
+        is_drawn = torch.rand_like(chances) < chances
+        tokens = is_drawn.nonzero()[:, 0]
+        # The filling counts for nothing in the sum.
+        filling = tokens[-1:].expand(-len(tokens) % ALIGNMENT)
+        correction = functional.pad(-chances[tokens].log(), (0, len(filling)), value=-torch.inf)
+        return torch.cat([tokens, filling]), correction
 
 
 @dataclass(frozen=True)
@@ -52,25 +58,26 @@ class Objective:
     label_temperature: float
     weighting: str
 
-    def __call__(self, model: Drafter, document: Document, anchors: Tensor, block: int = 0) -> Loss:
-        tokens, device = document.tokens, anchors.device
-        drafted = model(document.features, tokens, anchors, self.tables.embedding, block)
-        hidden = drafted.hidden[:, 1:]
-        positions = anchors[:, None] + 1 + torch.arange(hidden.shape[1], device=device)
-        is_live = positions < len(tokens)
-        hidden, positions = hidden[is_live], positions[is_live]
-        labels = document.label_ids[positions - document.prompt_len]
-        chances = self._soften(document.label_logits[positions - document.prompt_len])
+    def __call__(self, model: Drafter, batch: Batch, block: int = 0) -> Loss:
+        tokens, anchors = batch.tokens, batch.anchors
+        drafted = model(batch.features, tokens, anchors, self.tables.embedding, block)
+        hidden = drafted.hidden[:, :, 1:]
+        is_live = torch.arange(hidden.shape[2], device=hidden.device) < batch.remaining[..., None]
+        document, anchor, depth = is_live.nonzero().T
+        hidden, before = hidden[is_live], tokens[document, anchors[document, anchor] + depth]
+        label_rows = batch.label_rows[document, anchor] + depth
+        labels, chances = batch.label_ids[label_rows], self._soften(batch.label_logits[label_rows])
 
-        # The document's own tokens are the likeliest wrong guesses.
-        needed = torch.cat([labels[:, 0], labels[chances >= LEAST_LABEL], tokens])
+        # The documents' own tokens are the likeliest wrong guesses.
+        needed = torch.cat([labels[:, 0], labels[chances >= LEAST_LABEL], tokens.flatten()])
         listed, correction = self.shortlists.draw(needed)
         logits = model.logits(hidden, self.tables.head.index_select(0, listed))
-        places = torch.searchsorted(listed, labels).clamp_max(len(listed) - 1)
+        places = torch.searchsorted(listed, labels) % len(listed)
         chances = chances * (listed[places] == labels)
         chances = chances / chances.sum(-1, keepdim=True)
 
-        best, candidates = places[:, :1], logits.detach().topk(model.shape.top_k).indices
+        offers = logits.detach().masked_fill(correction.isinf(), -torch.inf)
+        best, candidates = places[:, :1], offers.topk(model.shape.top_k).indices
         is_offered = (candidates == best).any(-1)
         candidates[:, -1] = torch.where(is_offered, candidates[:, -1], best[:, 0])
         wanted = torch.cat([places, candidates], -1)
@@ -78,14 +85,12 @@ class Objective:
         log_chances, scores = picked.split([places.shape[1], candidates.shape[1]], -1)
 
         unary = (torch.xlogy(chances, chances) - chances * log_chances).sum(-1)
-        scores = scores + model.candidate_selector(
-            hidden, tokens[positions - 1], listed[candidates]
-        )
+        scores = scores + model.candidate_selector(hidden, before, listed[candidates])
         selector = -scores.log_softmax(-1)[candidates == best]
         weights = self._weights(is_live, (-selector.detach()).exp() * is_offered)
         copying = misdirection(drafted, tokens, anchors)[is_live]
         unary, selector, copying = ((weights * own).sum() for own in (unary, selector, copying))
-        return Loss(unary, selector, copying, len(positions))
+        return Loss(unary, selector, copying, len(before))
 
     def _soften(self, logits: Tensor) -> Tensor:
         if self.label_temperature > 0:
@@ -94,9 +99,9 @@ class Objective:
 
     def _weights(self, is_live: Tensor, hit_chances: Tensor) -> Tensor:
         if self.weighting == "decay":
-            rows = torch.arange(is_live.shape[1], device=is_live.device)
+            rows = torch.arange(is_live.shape[-1], device=is_live.device)
             return (-rows / DECAY_ROWS).exp().expand_as(is_live)[is_live]
         # D-PACE: a row counts for the tokens that would be accepted from it on.
         passes = torch.zeros(is_live.shape, device=is_live.device)
         passes[is_live] = (1 + hit_chances) / 2
-        return passes.cumprod(1).flip(1).cumsum(1).flip(1)[is_live]
+        return passes.cumprod(-1).flip(-1).cumsum(-1).flip(-1)[is_live]

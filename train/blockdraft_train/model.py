@@ -1,4 +1,7 @@
-"""DFlash2, run over many blocks of one document at once. Parameters have their checkpoint names."""
+"""DFlash2, run over many blocks at once. Parameters have their checkpoint names.
+
+The shapes below are those for one document. For several, a dimension comes before them.
+"""
 
 from dataclasses import dataclass, field
 
@@ -6,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .hardware import ALIGNMENT
 from .shape import Shape
 
 
@@ -14,9 +18,9 @@ def linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 def turn(x: Tensor, angles: Tensor) -> Tensor:
-    """RoPE on `[positions, heads, head_dim]`."""
+    """RoPE on `[..., heads, head_dim]`."""
     low, high = x.chunk(2, -1)
-    cos, sin = angles.cos()[:, None].to(x.dtype), angles.sin()[:, None].to(x.dtype)
+    cos, sin = (own.unsqueeze(-2).to(x.dtype) for own in (angles.cos(), angles.sin()))
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
 
@@ -29,7 +33,7 @@ class Context:
     angles: Tensor
     row_angles: Tensor
     bias: Tensor
-    """`[anchors, block, 1, positions + block]`: minus infinity where a row cannot see a key."""
+    """`[1, anchors, block, 1, positions + block]`: minus infinity where a row cannot see a key."""
     attention: list[Tensor] = field(default_factory=list)
     """Each layer adds `[key heads, anchors, block, positions]`, of each group's first head."""
 
@@ -67,7 +71,7 @@ class Attention(nn.Module):
         self.k_norm = Norm(shape.head_dim, shape.epsilon)
 
     def _keys_and_values(self, x: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
-        heads = (-1, self.shape.kv_heads, self.shape.head_dim)
+        heads = (*x.shape[:-1], self.shape.kv_heads, self.shape.head_dim)
         return turn(self.k_norm(self.k_proj(x).view(heads)), angles), self.v_proj(x).view(heads)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
@@ -76,25 +80,22 @@ class Attention(nn.Module):
         Indices: a anchor, b and c row of a block, t context position, k key head, g query head of
         its group, d channel.
         """
-        blocks, width = x.shape[:2], self.shape.head_dim
-        queries = self.q_norm(self.q_proj(x).view(-1, self.shape.heads, width))
+        width = self.shape.head_dim
+        queries = self.q_norm(self.q_proj(x).unflatten(-1, (-1, width)))
         queries = turn(queries, context.row_angles) * width**-0.5
-        queries = queries.view(*blocks, self.shape.kv_heads, -1, width)
-        queries = queries.permute(2, 0, 1, 3, 4).contiguous()
+        queries = queries.unflatten(-2, (self.shape.kv_heads, -1)).movedim(-3, -5).contiguous()
         keys, values = self._keys_and_values(context.states, context.angles)
-        own_keys, own_values = (
-            part.unflatten(0, blocks) for part in self._keys_and_values(x, context.row_angles)
-        )
+        own_keys, own_values = self._keys_and_values(x, context.row_angles)
         scores = [
-            torch.einsum("kabgd,tkd->kabgt", queries, keys),
-            torch.einsum("kabgd,ackd->kabgc", queries, own_keys),
+            torch.einsum("...kabgd,...tkd->...kabgt", queries, keys),
+            torch.einsum("...kabgd,...ackd->...kabgc", queries, own_keys),
         ]
-        weights = torch.cat(scores, -1).add_(context.bias).softmax(-1)
-        far, near = weights.split([len(keys), blocks[1]], -1)
-        context.attention.append(far[:, :, :, 0])
-        mixed = torch.einsum("kabgt,tkd->abkgd", far, values)
-        mixed = mixed + torch.einsum("kabgc,ackd->abkgd", near, own_values)
-        return self.o_proj(mixed.flatten(2))
+        weights = torch.cat(scores, -1).add_(context.bias).softmax(-1, dtype=queries.dtype)
+        far, near = weights.split([own.shape[-1] for own in scores], -1)
+        context.attention.append(far[..., 0, :])
+        mixed = torch.einsum("...kabgt,...tkd->...abkgd", far, values)
+        mixed = mixed + torch.einsum("...kabgc,...ackd->...abkgd", near, own_values)
+        return self.o_proj(mixed.flatten(-3))
 
 
 class Mlp(nn.Module):
@@ -118,18 +119,18 @@ class Convolutions(nn.Module):
         self.kernel_projection = linear(shape.hidden, 2 * shape.kernel * self.groups[0])
 
     def forward(self, x: Tensor, sublayer: nn.Module, context: Context) -> Tensor:
-        shifts = self.kernel_projection(x).unflatten(-1, (2, -1, self.groups[0], 1)).unbind(2)
+        shifts = self.kernel_projection(x).unflatten(-1, (2, -1, self.groups[0], 1)).unbind(-4)
         bases = self.base_kernel.to(x.dtype).unflatten(-1, self.groups)
         inner = sublayer(self._convolve(x, bases[0], shifts[0]), context)
         return self._convolve(inner, bases[1], shifts[1])
 
     def _convolve(self, x: Tensor, base: Tensor, shift: Tensor) -> Tensor:
-        x, shifts = x.unflatten(-1, self.groups), shift.unbind(2)
+        x, shifts = x.unflatten(-1, self.groups), shift.unbind(-3)
         total = (base[0] + shifts[0]) * x
-        for tap in range(1, min(len(base), x.shape[1])):
+        for tap in range(1, min(len(base), x.shape[-3])):
             earlier = functional.pad(x, (0, 0, 0, 0, tap, -tap))
             total = torch.addcmul(total, base[tap] + shifts[tap], earlier)
-        return total.flatten(2)
+        return total.flatten(-2)
 
 
 class Layer(nn.Module):
@@ -181,31 +182,32 @@ class Drafter(nn.Module):
     ) -> Pass:
         """Runs the blocks at those positions. They are whole unless `block` is given."""
         shape, device = self.shape, anchors.device
-        rows = anchors[:, None] + torch.arange(block or shape.block, device=device)
+        rows = anchors[..., None] + torch.arange(block or shape.block, device=device)
         first, end = max(0, int(anchors.min()) - shape.window), int(anchors.max())
-        positions = torch.arange(first, end, device=device)
-        is_seen = (positions < anchors[:, None, None]) & self.in_window(rows, positions)
-        sees_own = (rows[:, :, None] - rows[:, None]).abs() < shape.window
+        features = features[..., first - first % ALIGNMENT : end + -end % ALIGNMENT, :]
+        positions = first - first % ALIGNMENT + torch.arange(features.shape[-2], device=device)
+        is_seen = (positions < anchors[..., None, None]) & self.in_window(rows, positions)
+        sees_own = (rows[..., None] - rows[..., None, :]).abs() < shape.window
         speeds = shape.theta ** -(
             torch.arange(0, shape.head_dim, 2, device=device) / shape.head_dim
         )
-        states = self.hidden_norm(self.fc(features[first:end] * self.feature_scale))
+        states = self.hidden_norm(self.fc(features * self.feature_scale))
         bias = torch.where(torch.cat([is_seen, sees_own], -1), 0.0, -torch.inf)
         context = Context(
             states=states,
             angles=positions[:, None] * speeds,
-            row_angles=rows.view(-1, 1) * speeds,
-            bias=bias[:, :, None].to(states.dtype),
+            row_angles=rows[..., None] * speeds,
+            bias=bias[..., None, :, :, None, :].to(states.dtype),
         )
         inputs = torch.full_like(rows, shape.mask_token)
-        inputs[:, 0] = tokens[anchors]
+        inputs[..., 0] = tokens.gather(-1, anchors)
         x = table[inputs].float() * shape.embedding_scale
         for layer in self.layers:
             x = layer(x, context)
         return Pass(self.norm(x), positions, is_seen, context.attention[-1])
 
     def in_window(self, rows: Tensor, positions: Tensor) -> Tensor:
-        return rows[:, :, None] - positions < self.shape.window
+        return rows[..., None] - positions < self.shape.window
 
     def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
         logits, cap = functional.linear(hidden * self.shape.logit_scale, head), self.shape.logit_cap

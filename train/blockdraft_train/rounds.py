@@ -1,5 +1,6 @@
 """Takes turns at making data and training, so that the data are fresh and the disk stays small."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 
@@ -75,12 +76,14 @@ class Rounds:
     def _make_data(self) -> float:
         """Begins a round, and returns when it ends."""
         self.trainer.move_to(torch.device("cpu"))
-        with self.engine.serving("record") as serve:
-            self.data.hold_out(serve)
+        with ExitStack() as stack:
+            copies = range(self.engine.copies)
+            serves = [stack.enter_context(self.engine.serving("record")) for _ in copies]
+            self.data.hold_out(serves[0])
             self._held_out()
             # Slow held-out answers would otherwise leave the first round a few texts to memorise.
             end, held_out = self._round_end(), self.data.progress.held_out_seconds
-            self.data.grow(serve, held_out + (end - held_out) * self.plan.recipe.data_share)
+            self.data.grow(serves, held_out + (end - held_out) * self.plan.recipe.data_share)
         self.trainer.move_to(self.trainer.device)
         return end
 

@@ -39,7 +39,7 @@ def run(flags: Namespace, program: str) -> None:
     if kept:
         own_flags = {"model": flags.model or kept.model, "quant": kept.recipe.quant}
     machine = {"device": flags.device, "threads": flags.threads}
-    engine = Engine(program, own_flags | machine, flags.batch)
+    engine = Engine(program, own_flags | machine, flags.batch, flags.engines)
     # Whatever the engine would refuse is refused before anything is written.
     target = Target(**engine.call("describe", drafter="none" if kept else flags.start or "none"))
     workloads = engine.call("prompts", "--", *flags.prompts) if flags.prompts else None

@@ -69,7 +69,7 @@ def initialise(model: Drafter, embedding: Tensor) -> None:
 
 @torch.no_grad()
 def inherit(model: Drafter, parent: Parent) -> None:
-    """Copies what fits. Added taps, layers and ranks start silent, so the drafts stay the same."""
+    """Copies what fits. Whatever is added starts silent, so the drafts stay the same."""
     hidden = model.shape.hidden
     for name, parameter in model.named_parameters():
         old = parent.tensors.get(name)
@@ -84,7 +84,7 @@ def inherit(model: Drafter, parent: Parent) -> None:
             parameter.copy_(torch.cat([parts.get(tap, silent) for tap in model.shape.taps], 1))
             parameter.div_(model.feature_scale)
         else:
-            if name.endswith("hidden_projection.weight"):
+            if name.endswith(("hidden_projection.weight", "down_proj.weight")):
                 parameter.zero_()
             shared = tuple(
                 slice(min(pair)) for pair in zip(old.shape, parameter.shape, strict=True)

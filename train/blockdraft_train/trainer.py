@@ -2,27 +2,30 @@
 
 import math
 import pickle
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
 
+from .batch import Batch
 from .errors import Refusal
 from .files import VERSION, check_version, replacing
-from .hardware import arithmetic
+from .hardware import arithmetic, room_for_a_pass
 from .loss import Objective, Shortlists
 from .model import Drafter
 from .optimizer import Optimizers
+from .passes import divide
 from .plan import Plan
-from .shards import Document, read_shards
+from .pool import Pool
 from .target import Tables
 
 WARM_UP_STEPS = 20
 DECAY_SHARE = 2 / 3
 """The learning rate falls to 0 over this last part of the time."""
-MOST_ANCHORS = 256
-"""Of one document at once, which bounds the memory."""
-SHORTLIST = {"cpu": 2048, "cuda": 32768}
+CPU_SHORTLIST = 2048
+SHORTLIST_PER_CHANNEL = 8
+"""On a card. The logits then cost less than a layer."""
 
 
 @dataclass
@@ -33,7 +36,7 @@ class Progress:
     taus: list[tuple[int, dict[str, float]]] = field(default_factory=list)
     """Held-out τ by kind of prompt, after so many steps."""
     visits: dict[str, list[int]] = field(default_factory=dict)
-    """How often each document of each shard has been used."""
+    """How often each document of each shard has been used of late."""
 
 
 class Trainer:
@@ -43,6 +46,7 @@ class Trainer:
             self.model = Drafter(plan.shape)
         self.optimizers = Optimizers(self.model)
         self.progress = Progress()
+        self._loader = ThreadPoolExecutor(1)
 
     def save(self, path: Path) -> None:
         state = {
@@ -78,54 +82,36 @@ class Trainer:
 
     def use(self, shards: list[Path]) -> None:
         """Trains on these from now on."""
-        documents = {path.name: read_shards([path]) for path in shards}
-        known = self.progress.visits
-        self.progress.visits = {
-            name: known.get(name, [0] * len(own)) for name, own in documents.items()
-        }
-        self._pool = [
-            (document, self.progress.visits[name], index)
-            for name, own in documents.items()
-            for index, document in enumerate(own)
-        ]
-        if not self._pool:
-            raise Refusal("the model ended every answer at once, so there is nothing to learn")
-        answers = torch.cat([own.tokens[own.prompt_len :] for own, _, _ in self._pool])
-        counts = answers.bincount(minlength=self.model.shape.vocab).to(self.device)
-        shortlists = Shortlists(counts, SHORTLIST[self.device.type])
-        recipe = self.recipe
+        self._pool = Pool(shards, self.progress.visits)
+        self.progress.visits, shape = self._pool.visits, self.model.shape
+        answers = torch.cat([own.tokens[own.prompt_len :] for own in self._pool.documents()])
+        counts = answers.bincount(minlength=shape.vocab).to(self.device)
+        is_cpu = self.device.type == "cpu"
+        self._listed = CPU_SHORTLIST if is_cpu else SHORTLIST_PER_CHANNEL * shape.hidden
+        recipe, shortlists = self.recipe, Shortlists(counts, self._listed)
         self._objective = Objective(
             self.tables, shortlists, recipe.label_temperature, recipe.weighting
         )
+        self._room = room_for_a_pass(self.device)
+        torch.manual_seed(recipe.seed * 1_000_003 + self.progress.steps)
+        self._coming = self._load()
 
-    def _draw(self) -> list[tuple[Document, torch.Tensor]]:
-        """Documents, the least used most likely, each with half of its positions as anchors."""
-        visits = torch.tensor([own[index] for _, own, index in self._pool])
-        order = (visits + torch.rand(len(visits)) * 1.5).argsort().tolist()
-        batch, wanted = [], self.recipe.anchors
-        for document, own_visits, index in (self._pool[number] for number in order):
-            count = min(math.ceil(document.anchor_count / 2), MOST_ANCHORS, wanted)
-            anchors = document.prompt_len + torch.randperm(document.anchor_count)[:count]
-            batch.append((document, anchors))
-            own_visits[index] += 1
-            if (wanted := wanted - count) == 0:
-                break
-        return batch
+    def _load(self) -> tuple[int, Future[list[Batch]]]:
+        """Draws a step's anchors. Returns their number, and their passes, which are on the way."""
+        samples = self._pool.draw(self.recipe.anchors)
+        # The documents' own tokens about double the shortlist.
+        passes = divide(samples, self.model.shape, 2 * self._listed, self._room)
+        batches = self._loader.submit(lambda: [Batch.of(own, self.device) for own in passes])
+        return sum(len(anchors) for _, anchors in samples), batches
 
     def step(self, share_done: float) -> float:
         """One update, when that share of the time is spent. Returns the loss."""
-        progress = self.progress
-        torch.manual_seed(self.recipe.seed * 1_000_003 + progress.steps)
-        batch, loss = self._draw(), 0.0
-        anchor_count = sum(len(anchors) for _, anchors in batch)
-        whole = self.model.shape.block
-        for document, anchors in batch:
+        (anchor_count, batches), self._coming = self._coming, self._load()
+        progress, whole, loss = self.progress, self.model.shape.block, 0.0
+        for batch in batches.result():
             is_short = torch.rand(()) < self.recipe.short_share
-            block = max(2, whole // 2) if is_short else whole
             with arithmetic(self.device):
-                own = self._objective(
-                    self.model, document.to(self.device), anchors.to(self.device), block
-                )
+                own = self._objective(self.model, batch, max(2, whole // 2) if is_short else whole)
             total = own.unary + own.selector + self.recipe.copy_weight * own.copying
             total = total / (anchor_count * (whole - 1))
             total.backward()

@@ -18,6 +18,7 @@ from blockdraft_train.export import GGUF
 from blockdraft_train.flags import parser
 from blockdraft_train.replay import chain_passes
 from blockdraft_train.run import run
+from blockdraft_train.shards import read_shards
 
 MODEL = FIXTURES / "qwen3"
 # So small a drafter does best with small, bold steps.
@@ -117,6 +118,18 @@ def test_a_run_from_a_drafter_on_the_users_prompts_starts_ahead(minute, tmp_path
     prompts.unlink()
     in_process("--out", out, "--hours=0.002")
     assert re.search(r"resuming at step .*: step \d+", capsys.readouterr().err, re.DOTALL)
+
+
+def test_several_engines_each_write_a_shard_of_their_own_prompts(tmp_path, monkeypatch):
+    monkeypatch.setattr(Clock, "lap", lambda _: 1.0)
+    prompts, out = tmp_path / "mine.jsonl", tmp_path / "out"
+    prompts.write_text("".join(json.dumps({"prompt": f"Say {n}"}) + "\n" for n in range(999)))
+    flags = ["--hours", 4 / 3600, "--engines=3", "--answer-tokens=8", "--anchors=16", "--mlp=32"]
+    in_process("--model", MODEL, "--prompts", prompts, "--out", out, *flags)
+    shards = sorted(out.glob("run/shard-*"))
+    asked = [tuple(own.tokens[: own.prompt_len].tolist()) for own in read_shards(shards)]
+    assert len(shards) % 3 == 0 and len(set(asked)) == len(asked) > len(shards) > 0
+    assert json.loads((out / "config.json").read_text())["intermediate_size"] == 32
 
 
 def test_slow_held_out_answers_leave_the_first_round_its_data(tmp_path, capsys, monkeypatch):

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 from support import FIXTURES, TARGETS, Fixture, chain, exported, random_asks
 
+from blockdraft_train.batch import Batch
 from blockdraft_train.export import GGUF
 from blockdraft_train.loss import Objective, Shortlists
 from blockdraft_train.model import Drafter
@@ -74,7 +75,9 @@ def test_a_document_has_the_same_bits_in_any_batch(tmp_path, target):
                 assert torch.equal(getattr(found, name), getattr(own, name)), (batch, name)
 
 
-@pytest.mark.parametrize("growth", [{}, {"taps": [0, 1, 2, 3, 4]}, {"layers": 3}, {"rank": 48}])
+@pytest.mark.parametrize(
+    "growth", [{}, {"taps": [0, 1, 2, 3, 4]}, {"layers": 3}, {"rank": 48}, {"mlp": 512}]
+)
 def test_a_drafter_starts_with_its_parents_drafts_whatever_is_added(tmp_path, growth):
     fixture, path = Fixture("llama", tmp_path), "drafters/dflash2-speculators"
     old = fixture.drafter(path)
@@ -98,7 +101,7 @@ def test_a_cards_arithmetic_and_the_shortlist_leave_the_loss_about_the_same(tmp_
 
     def loss(tables, listed):
         objective = Objective(tables, Shortlists(torch.zeros(512), listed), 0.5, "reach")
-        own = objective(model, document, anchors)
+        own = objective(model, Batch.of([(document, anchors)], anchors.device))
         (own.unary + own.selector).backward()
         return own.unary.item()
 
@@ -110,3 +113,25 @@ def test_a_cards_arithmetic_and_the_shortlist_leave_the_loss_about_the_same(tmp_
             tables, embedding=tables.embedding.bfloat16(), head=tables.head.bfloat16()
         )
         assert loss(rounded, 512) == pytest.approx(exact, rel=0.03)
+
+
+def test_documents_side_by_side_have_the_losses_that_they_have_alone(tmp_path):
+    fixture = Fixture("llama", tmp_path)
+    model, cpu = exported(fixture, tmp_path / "out"), torch.device("cpu")
+    asks = random_asks(5, 0)
+    for number, ask in enumerate(asks):
+        ask["max_tokens"] = 2 + 9 * number
+    samples = [
+        # Few kinds of token, so that there is something to copy.
+        (
+            replace(own, tokens=own.tokens % 3),
+            own.prompt_len + torch.randperm(own.anchor_count)[::2],
+        )
+        for own in fixture.record(asks, model.shape.taps)
+    ]
+    objective = Objective(fixture.tables, Shortlists(torch.zeros(512), 512), 0.5, "reach")
+    together = objective(model, Batch.of(samples, cpu))
+    alone = [objective(model, Batch.of([sample], cpu)) for sample in samples]
+    for name, found in vars(together).items():
+        assert found > 0
+        torch.testing.assert_close(found, sum(vars(own)[name] for own in alone), rtol=1e-4, atol=0)

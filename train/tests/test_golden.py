@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 from support import FIXTURES, Fixture
 
+from blockdraft_train.batch import Batch
 from blockdraft_train.loss import Objective, Shortlists
 from blockdraft_train.model import Drafter
 
@@ -20,10 +21,11 @@ class SpeculatorsWindow(Drafter):
     """In speculators' training every row has the anchor's window. Ours has the engine's."""
 
     def in_window(self, rows, positions):
-        return (rows[:, :1, None] - positions <= self.shape.window).expand(-1, rows.shape[1], -1)
+        return (rows[..., :1, None] - positions <= self.shape.window).expand(*rows.shape, -1)
 
 
-def test_a_step_gives_the_golden_losses_and_gradients(tmp_path):
+@pytest.mark.parametrize("is_one_pass", [False, True])
+def test_a_step_gives_the_golden_losses_and_gradients(tmp_path, is_one_pass):
     golden = load_file(FIXTURES / "drafters/dflash2-speculators/golden.safetensors")
     fixture = Fixture("llama", tmp_path)
     model = fixture.drafter("drafters/dflash2-speculators", SpeculatorsWindow)
@@ -31,7 +33,7 @@ def test_a_step_gives_the_golden_losses_and_gradients(tmp_path):
     whole_vocabulary = Shortlists(torch.zeros(target.vocab), target.vocab)
     objective = Objective(fixture.tables, whole_vocabulary, 1.0, "decay")
 
-    losses = []
+    samples = []
     for number in golden["train.document_ids"].unique():
         is_own = golden["train.document_ids"] == number
         tokens, anchors = golden["train.input_ids"][is_own], golden["train.anchors"]
@@ -43,10 +45,10 @@ def test_a_step_gives_the_golden_losses_and_gradients(tmp_path):
         features, last = document.features.split([model.fc.in_features, target.hidden], 1)
         logits, ids = (last[prompt_len - 1 : -1] @ head.T).sort(descending=True)
         document = replace(document, tokens=tokens, prompt_len=prompt_len, features=features)
-        losses.append(
-            objective(model, replace(document, label_ids=ids, label_logits=logits), anchors)
-        )
+        samples.append((replace(document, label_ids=ids, label_logits=logits), anchors))
 
+    passes = [samples] if is_one_pass else [[sample] for sample in samples]
+    losses = [objective(model, Batch.of(own, head.device)) for own in passes]
     rows = sum(loss.rows for loss in losses) + 1e-5
     unary = sum(loss.unary for loss in losses) / rows
     selector = sum(loss.selector for loss in losses) / rows

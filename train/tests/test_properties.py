@@ -12,8 +12,10 @@ from blockdraft_train.flags import byte_count
 from blockdraft_train.loss import Shortlists
 from blockdraft_train.model import Drafter, Pass
 from blockdraft_train.optimizer import orthogonalise
+from blockdraft_train.passes import divide, row_bytes
 from blockdraft_train.prompts import UserPrompts, WrittenPrompts
 from blockdraft_train.shape import Shape
+from blockdraft_train.shards import Document
 
 seeds = st.integers(0, 2**31)
 
@@ -75,6 +77,21 @@ def test_a_shortlist_has_what_is_needed_and_the_whole_sum_on_average(seed, size)
     sums = torch.stack(sums)
     # Five standard errors, and rounding where the list is the whole vocabulary.
     assert abs(sums.mean() - logits.exp().sum()) < 5 * sums.std() / 200**0.5 + 0.01
+
+
+@given(st.lists(st.tuples(st.integers(1, 99), st.integers(1, 50))), st.integers(0, 10**7))
+def test_every_document_is_in_one_pass_and_only_a_lone_one_exceeds_the_room(sizes, room):
+    shape = argparse.Namespace(layers=2, hidden=16, mlp=8, heads=4, block=8)
+    samples = [
+        (Document(str(number), torch.zeros(length), 0, None, None, None), torch.zeros(anchors))
+        for number, (length, anchors) in enumerate(sizes)
+    ]
+    passes = divide(samples, shape, 100, room)
+    numbers = [int(document.kind) for own in passes for document, _ in own]
+    assert sorted(numbers) == list(range(len(sizes)))
+    for own in passes:
+        length, anchors = map(max, zip(*(sizes[int(d.kind)] for d, _ in own), strict=True))
+        assert len(own) == 1 or len(own) * anchors * 8 * row_bytes(shape, length, 100) <= room
 
 
 @given(seeds, st.integers(2, 12), st.booleans())
