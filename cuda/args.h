@@ -268,7 +268,8 @@ typedef struct {
     int tails;
     // The channels that a partial result has room for.
     int padded_dim;
-    int unused;
+    // Where the sequences of this launch start, unless it does tails.
+    int first_segment;
 } AttendArgs;
 
 typedef struct {

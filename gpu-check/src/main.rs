@@ -17,8 +17,10 @@ static FIXTURES: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/fixtures.tar.
 enum Part {
     /// The conformance suite, and speculative against plain tokens.
     Checks,
-    /// Each kernel alone, at the sizes of a 27B model.
+    /// Each matmul and attention kernel alone, at the sizes of a 27B model.
     Kernels,
+    /// Of those, only attention.
+    Attention,
     /// Whole passes of the real architectures and their drafters.
     Steps,
 }
@@ -144,7 +146,10 @@ fn run(args: &Args) -> Result<()> {
         Ok(())
     };
     if args.only.contains(&Part::Kernels) {
-        kernels::time(&mut cuda, &setting)?;
+        kernels::time_matmuls(&mut cuda, &setting)?;
+    }
+    if args.only.contains(&Part::Kernels) || args.only.contains(&Part::Attention) {
+        kernels::time_attention(&mut cuda, &setting)?;
     }
     drop(cuda);
     if args.only.contains(&Part::Steps) {
