@@ -268,8 +268,7 @@ typedef struct {
     int tails;
     // The channels that a partial result has room for.
     int padded_dim;
-    // Where the sequences of this launch start, unless it does tails.
-    int first_segment;
+    int unused;
 } AttendArgs;
 
 typedef struct {

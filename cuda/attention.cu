@@ -4,9 +4,75 @@
 // that share the KV head. So a page is read once for a whole tree. From the first tile that holds
 // tree nodes on, paths differ: a second launch continues each node's sums over its own ancestors.
 // attention_merge.cu then folds the splits.
-#include "tiles.cuh"
+#include "splits.cuh"
 
 constexpr int WARP_QUERIES = 16;
+
+// A tile's keys and then its values, as halves in shared memory. The padding spreads rows over the
+// banks. Channels past the head's size, and positions past the end, are zeros.
+template <int D> struct TileLayout {
+    static constexpr int ROW = 2 * D + 16, SIDE = TILE * ROW, BYTES = 2 * SIDE;
+    // A quantized tile waits behind the first tile, in pieces of 16 channels and then their scales.
+    static constexpr int PIECES = 2 * TILE * D / 16, RAW_SCALES = BYTES + 16 * PIECES;
+};
+
+// Starts to copy a tile of halves. Each lane brings its slot's location, or 0.
+template <int D> DEVICE void fetch_halves(const AttendArgs& a, Ptr<u8> tile, u64 plane, u64 own) {
+    constexpr int PER_ROW = D / 8;
+    NO_UNROLL for (int piece = threadIdx.x; piece < TILE * PER_ROW; piece += blockDim.x) {
+        const int key = piece / PER_ROW, at = piece % PER_ROW * 16;
+        const u64 location = shuffle(own, key);
+        const bool present = location != 0 && at < a.kv.row_bytes;
+        Ptr<const u8> from = page_of(location) + (plane + slot_of(location) * a.kv.row_bytes + at);
+        if (!present) from = as<const u8>(a.queries);
+        UNROLL for (int side = 0; side < 2; side++) {
+            Ptr<u8> to = tile + (side * TileLayout<D>::SIDE + key * TileLayout<D>::ROW + at);
+            copy_or_zero<16>(to, from + (present ? side * plane_bytes(a.kv) : 0), present);
+        }
+    }
+}
+
+// Starts to copy a quantized tile. Each piece takes along the word that holds its scale.
+template <int D> DEVICE void fetch_quantized(const AttendArgs& a, u64 plane, u64 own) {
+    typedef TileLayout<D> L;
+    constexpr int PER_ROW = D / 16;
+    NO_UNROLL for (int piece = threadIdx.x; piece < L::PIECES; piece += blockDim.x) {
+        const int row = piece / PER_ROW, channel = piece % PER_ROW * 16;
+        const u64 location = shuffle(own, row % TILE);
+        const bool present = location != 0 && channel < a.kv.head_dim;
+        Ptr<const u8> side = page_of(location) + (plane + row / TILE * plane_bytes(a.kv));
+        Ptr<const u8> codes = side + (slot_of(location) * a.kv.row_bytes + (a.kv.format == KV_Q4_0 ? channel / 2 : channel));
+        Ptr<const u8> scale = side + ((scales_offset(a.kv, slot_of(location)) + channel / 32 * 2) & ~3);
+        if (!present) codes = scale = as<const u8>(a.queries);
+        if (a.kv.format == KV_Q4_0) copy_or_zero<8>(shared_memory() + (L::BYTES + 16 * piece), codes, present);
+        else copy_or_zero<16>(shared_memory() + (L::BYTES + 16 * piece), codes, present);
+        copy_or_zero<4>(shared_memory() + (L::RAW_SCALES + 4 * piece), scale, present);
+    }
+}
+
+// Widens the pieces that this thread copied into the first tile.
+template <int D> DEVICE void widen_quantized(const AttendArgs& a, u64 own) {
+    typedef TileLayout<D> L;
+    constexpr int PER_ROW = D / 16;
+    NO_UNROLL for (int piece = threadIdx.x; piece < L::PIECES; piece += blockDim.x) {
+        const int row = piece / PER_ROW, channel = piece % PER_ROW * 16;
+        const int half = (scales_offset(a.kv, shuffle((u32)slot_of(own), row % TILE)) / 2 + channel / 32) % 2;
+        const u32 scale = pick_bytes(as<u32>(shared_memory() + L::RAW_SCALES)[piece], 0, half ? 0x3232 : 0x1010);
+        const Words4 codes = as<Words4>(shared_memory() + L::BYTES)[piece];
+        UNROLL for (int part = 0; part < 2; part++) {
+            Words4 halves;
+            UNROLL for (int i = 0; i < 4; i++) {
+                // A byte under 0x64 is the half 1024 + byte. Codes are 128, or 8, too large.
+                const u32 word = codes.at[part];
+                const u32 bytes = pick_bytes(codes.at[2 * part + i / 2], 0x64646464, i % 2 ? 0x4342 : 0x4140);
+                const u32 nibbles = (pick_bytes(word, word >> 4, 0x0400 + 0x0101 * i) & 0x000F000F) | 0x64006400;
+                const bool is_q4 = a.kv.format == KV_Q4_0;
+                halves.at[i] = multiply_halves(subtract_halves(is_q4 ? nibbles : bytes, is_q4 ? 0x64086408 : 0x64806480), scale);
+            }
+            as<Words4>(shared_memory() + (row * L::ROW + 2 * channel))[part] = halves;
+        }
+    }
+}
 
 // A lane's tensor-core operands for its two queries. Those past 128 channels wait in shared memory,
 // behind the two tiles, to leave registers for the sums.
@@ -59,17 +125,17 @@ template <int D> struct Running {
             }
         }
 
-        if (vote(max(first[0], first[1]) > start || min(last[0], last[1]) < start + TILE - 1)) {
-            UNROLL for (int i = 0; i < TILE / 2; i++) {
-                const int position = start + i / 4 * 8 + lane % 4 * 2 + i % 2, q = i / 2 % 2;
-                if (position < first[q] || position > last[q]) scores[i / 4].at[i % 4] = minus_infinity();
-            }
-        }
         float shrink[2];
         Words4 weights[TILE / 16];
         UNROLL for (int q = 0; q < 2; q++) {
+            const int least = first[q] - start - lane % 4 * 2, most = last[q] - start - lane % 4 * 2;
             float best = top[q], sum = 0.0f;
-            UNROLL for (int i = 0; i < TILE / 4; i++) best = fmaxf(best, scores[i / 2].at[2 * q + i % 2]);
+            UNROLL for (int i = 0; i < TILE / 4; i++) {
+                const int key = i / 2 * 8 + i % 2;
+                float& score = scores[i / 2].at[2 * q + i % 2];
+                if (key < least || key > most) score = minus_infinity();
+                best = fmaxf(best, score);
+            }
             best = reduce_lanes<4>(best, Largest());
             UNROLL for (int n = 0; n < TILE / 8; n++) {
                 float one = fast_exp2(scores[n].at[2 * q] - best), two = fast_exp2(scores[n].at[2 * q + 1] - best);
@@ -137,7 +203,7 @@ struct Work {
         const int index = blockIdx.y / a.kv.heads, block_queries = blockDim.x / WARP * WARP_QUERIES;
         RowInfo row = {};
         if (a.tails) row = a.tables.rows[index];
-        segment = a.tables.segments[a.tails ? row.segment : a.first_segment + index];
+        segment = a.tables.segments[a.tails ? row.segment : index];
         lineage = a.tails ? row.lineage : -1;
         first_query = row.node * group + blockIdx.x * block_queries;
         end_query = min(first_query + block_queries, (a.tails ? row.node + 1 : segment.width) * group);
@@ -179,8 +245,9 @@ template <int D> DEVICE void attend(const AttendArgs& a) {
         return position < work.end_position ? locate(a, work.segment, work.lineage, position) : 0;
     };
     auto fetch = [&](int tile, u64 location) {
-        const bool is_page = work.lineage < 0 && (tile + 1) * TILE <= work.end_position;
-        fetch_tile<D>(a, shared_memory() + tile % 2 * L::BYTES, plane, location, is_page);
+        if (quantized) fetch_quantized<D>(a, plane, location);
+        else fetch_halves<D>(a, shared_memory() + tile % 2 * L::BYTES, plane, location);
+        commit_copies();
     };
     u64 location = own_location(work.first_tile), next_location = own_location(work.first_tile + 1);
 
@@ -214,8 +281,7 @@ template <int D> DEVICE void attend(const AttendArgs& a) {
             wait_for_copies<0>();
             sync_block();
             if (quantized) {
-                if (a.kv.format == KV_Q8_0) widen_tile<D, 8>();
-                else widen_tile<D, 4>();
+                widen_quantized<D>(a, location);
                 sync_block();
             }
             // The page table is read a tile early, and ahead of the copies that it would wait behind.

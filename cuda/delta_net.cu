@@ -4,22 +4,20 @@
 // walks the accepted path again with the same code. Only a kept chain or a commit writes the state.
 #include "activations.cuh"
 
-constexpr int MOST_DIM = 128, COLUMN_LANES = 8, STAGED_STEPS = 16, LINE_FLOATS = 32;
+constexpr int MOST_DIM = 128, COLUMN_LANES = 8, STAGED_STEPS = 16;
 
 DEVICE int key_channels(const DeltaShape& s) { return s.key_heads * s.key_dim; }
 
 // Convolves and scales one head of a row, and notes it. The grid is (rows, heads of all three kinds),
 // and a block is one warp, with four channels for each lane.
 KERNEL(take_notes, DeltaArgs, WARP, 1) {
+    begin_kernel();
     const DeltaShape& s = a.shape;
+    const RowInfo row = a.tables.rows[blockIdx.x];
+    const DeltaRun run = a.runs[row.segment];
     const int head = blockIdx.y, value_head = head - 2 * s.key_heads, at = 4 * lane_id();
     const int channel = at + (value_head < 0 ? head * s.key_dim : 2 * key_channels(s) + value_head * s.value_dim);
     const bool exists = at < (value_head < 0 ? s.key_dim : s.value_dim);
-    UNROLL for (int tap = 0; tap < MOST_TAPS; tap++) if (exists && tap < s.taps) prefetch(a.convolution + (tap * s.channels + channel));
-    if (value_head >= 0 && lane_id() < 2) prefetch(a.decay + (lane_id() * s.value_heads + value_head));
-    begin_kernel();
-    const RowInfo row = a.tables.rows[blockIdx.x];
-    const DeltaRun run = a.runs[row.segment];
     Ptr<float> note = run.notes + ((u64)a.layer * run.layer_notes + (u64)row.node * s.note_len);
     Ptr<const float> history = run.state + ((u64)(a.layer + 1) * s.state_len - s.taps * s.channels);
 
@@ -34,12 +32,6 @@ KERNEL(take_notes, DeltaArgs, WARP, 1) {
         }
         x[back] = as<const Floats4>(from + channel)[0];
         weights[back] = as<const Floats4>(a.convolution + ((s.taps - 1 - back) * s.channels + channel))[0];
-    }
-    if (value_head >= 0 && blockIdx.x == 0) {
-        // The walk that follows starts from this. More than one sequence would not fit in L2.
-        const int head_len = s.value_dim * s.key_dim;
-        Ptr<const float> state = run.state + ((u64)a.layer * s.state_len + value_head * head_len);
-        for (int line = lane_id() * LINE_FLOATS; line < head_len; line += WARP * LINE_FLOATS) prefetch(state + line);
     }
     if (value_head >= 0 && lane_id() == 0) {
         const int index = blockIdx.x * s.value_heads + value_head;
@@ -154,9 +146,8 @@ KERNEL(walk_states, DeltaArgs, DELTA_COLUMNS * COLUMN_LANES, 1) {
 
 // Normalises and gates each head of the output, in place. The grid is (rows, runs of 256 columns).
 KERNEL(gate_heads, DeltaArgs, ROUNDED_STEP / 4, 1) {
-    const int row = blockIdx.x, column = blockIdx.y * ROUNDED_STEP + 4 * threadIdx.x, d = a.shape.value_dim;
-    prefetch(a.gain + column % d);
     begin_kernel();
+    const int row = blockIdx.x, column = blockIdx.y * ROUNDED_STEP + 4 * threadIdx.x, d = a.shape.value_dim;
     Floats4 quad = load_quad(a.out.values, a.out.columns, row, column);
     const Floats4 gate = load_quad(a.gates, a.out.columns, row, column), gain = load_quad(a.gain, d, 0, column % d);
     float squares = 0.0f;

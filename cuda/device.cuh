@@ -118,9 +118,6 @@ DEVICE void copy_if(bool wanted, Ptr<u8> to, Ptr<const u8> from) {
 // The same, for memory that no kernel writes.
 DEVICE void copy_weights_if(bool wanted, Ptr<u8> to, Ptr<const u8> from) { copy_if(wanted, to, from); }
 
-// Asks for a line in L2. Any write goes through L2, so this may come before the wait.
-template <class T> DEVICE void prefetch(Ptr<T> from) { asm volatile("prefetch.global.L2 [%0];" :: "l"(from)); }
-
 // Starts to copy 4, 8 or 16 bytes to shared memory, or zeros if `from` is not `present`.
 template <int BYTES> DEVICE void copy_or_zero(Ptr<u8> to, Ptr<const u8> from, bool present) {
     if constexpr (BYTES == 16) {

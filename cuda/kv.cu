@@ -49,6 +49,7 @@ DEVICE void store_channels(const KvLayer& kv, Ptr<u8> plane, int slot, int chann
 // Normalises and turns queries and keys in place, and stores keys and values. The grid is
 // (rows, heads of all three), and a block is one warp.
 KERNEL(rope_and_store, HeadsArgs, WARP, 1) {
+    begin_kernel();
     const int row = blockIdx.x, d = a.kv.head_dim;
     int head = blockIdx.y, kind = 0;
     HeadsPart part = a.parts[0];
@@ -59,8 +60,6 @@ KERNEL(rope_and_store, HeadsArgs, WARP, 1) {
             kind = next;
         }
     }
-    if (part.gain && 8 * lane_id() < d) prefetch(part.gain + 8 * lane_id());
-    begin_kernel();
     const bool stores = kind > 0 && a.rows;
     const int pairs = kind == 2 ? 0 : a.pairs;
     RowInfo info = {};

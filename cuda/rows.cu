@@ -47,9 +47,8 @@ KERNEL(copy_rows, CopyRowsArgs, ROW_THREADS, 1) {
 
 // Every block of a row sums all of it, which is quicker than one block doing the whole row.
 KERNEL(rms_norm, NormArgs, ROW_THREADS, 1) {
-    const int row = blockIdx.x, columns = a.out.columns, column = own_column();
-    if (column < columns) prefetch(a.gain + column);
     begin_kernel();
+    const int row = blockIdx.x, columns = a.out.columns, column = own_column();
     Floats4 quad = load_quad(a.x, columns, row, column), gain = load_quad(a.gain, columns, 0, column);
     Floats4 before = {};
     if (a.adds) before = load_quad(a.out.values, columns, row, column);

@@ -206,24 +206,6 @@ pub(crate) fn prompts_match_plain_decoding<B: Backend>(b: &mut B) {
     }
 }
 
-/// Many sequences of unlike lengths, with a long prompt among them, against each of them alone.
-pub(crate) fn crowds_match_lone_sequences<B: Backend>(b: &mut B) {
-    let (mut cache, mask) = (Cache::new(b, HEADS[1], KvFormat::Q4_0), Some(Mask::TREE));
-    let mut rng = fastrand::Rng::with_seed(9);
-    let trees = Vec::from_iter((0..40).map(|sequence| {
-        let committed = if sequence % 10 == 9 { 9 * sequence as u32 } else { rng.u32(0..20) };
-        cache.append(b, sequence, &Vec::from_iter(1000..1000 + committed));
-        match sequence {
-            3 => Tree::chain(&Vec::from_iter(0..70)),
-            _ => random_tree(&mut rng, 1 + sequence % 3, 999),
-        }
-    }));
-    let all = Vec::from_iter(trees.iter().enumerate());
-    let together = cache.pass(b, &all, mask);
-    let apart = Vec::from_iter(all.iter().flat_map(|&own| cache.pass(b, &[own], mask)));
-    assert!(bits(&together) == bits(&apart));
-}
-
 /// The last position of a full context, over a cache that is filled without a model.
 pub(crate) fn far_positions_match_float64<B: Backend>(b: &mut B) {
     const LAST: usize = 262_143;

@@ -27,7 +27,6 @@ pub fn checks<B: Backend>() -> Vec<Check<B>> {
         ("a wide block attends as the reference does", attention::wide_blocks_agree),
         ("a tree attends as plain decoding does", attention::trees_match_plain_decoding),
         ("a prompt attends as plain decoding does", attention::prompts_match_plain_decoding),
-        ("a crowd attends as lone sequences do", attention::crowds_match_lone_sequences),
         ("a fork and its parent go their own ways", attention::forks_are_independent),
         ("RoPE and attention hold at position 262,143", attention::far_positions_match_float64),
         ("DeltaNet agrees with the reference, on any tree", recurrent::agrees),

@@ -117,7 +117,6 @@ inline void copy_if(bool wanted, Ptr<u8> to, Ptr<const u8> from) {
 inline void copy_weights_if(bool wanted, Ptr<u8> to, Ptr<const u8> from) {
     if (wanted) start_copy(to, checked(from.address, 16, 16, true), 16);
 }
-template <class T> void prefetch(Ptr<T> from) { checked(from.address, sizeof(T), alignof(T), true); }
 template <int BYTES> void copy_or_zero(Ptr<u8> to, Ptr<const u8> from, bool present) {
     const u8* source = checked(from.address, BYTES, BYTES);
     start_copy(to, present ? source : nullptr, BYTES);

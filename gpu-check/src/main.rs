@@ -17,10 +17,8 @@ static FIXTURES: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/fixtures.tar.
 enum Part {
     /// The conformance suite, and speculative against plain tokens.
     Checks,
-    /// Each matmul and attention kernel alone, at the sizes of a 27B model.
+    /// Each kernel alone, at the sizes of a 27B model.
     Kernels,
-    /// Of those, only attention.
-    Attention,
     /// Whole passes of the real architectures and their drafters.
     Steps,
 }
@@ -146,10 +144,7 @@ fn run(args: &Args) -> Result<()> {
         Ok(())
     };
     if args.only.contains(&Part::Kernels) {
-        kernels::time_matmuls(&mut cuda, &setting)?;
-    }
-    if args.only.contains(&Part::Kernels) || args.only.contains(&Part::Attention) {
-        kernels::time_attention(&mut cuda, &setting)?;
+        kernels::time(&mut cuda, &setting)?;
     }
     drop(cuda);
     if args.only.contains(&Part::Steps) {

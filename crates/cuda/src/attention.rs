@@ -15,8 +15,6 @@ use crate::queue::Grid;
 const NO_WINDOW: usize = 1 << 30;
 /// Up to this window, splits keep their shortest length.
 const SHORT_WINDOW: usize = 8192;
-/// So many sequences fill the card with their first splits alone.
-const CROWD: usize = 32;
 
 fn split_of(position: usize, octave_bits: u32) -> usize {
     let unit = position / PAGE_LEN / SPLIT_TILES as usize;
@@ -63,23 +61,24 @@ impl Cuda {
             "a block is a chain"
         );
         let out = out.reshape_rounded(device, queries.rows, queries.columns)?;
-        if segments.is_empty() {
+        let Some(widest) = segments.iter().map(|segment| segment.width as usize).max() else {
             return Ok(());
-        }
+        };
 
         let window = mask.window.map_or(NO_WINDOW, |window| window.min(NO_WINDOW));
         // Fewer KV heads need more splits to fill the card.
         let octave_bits =
             if window <= SHORT_WINDOW { 24 } else { (64 / shape.heads).max(8).ilog2() };
         let unfolded = || segments.iter().filter(|segment| segment.is_folded == 0 || is_f32);
-        let needed = |segment: &SegmentInfo| {
+        let needed = unfolded().map(|segment| {
             let (start, width) = (segment.committed as usize, segment.width as usize);
             split_of(start + width - 1, octave_bits) + 1
                 - split_of((start + 1).saturating_sub(window), octave_bits)
-        };
+        });
         // Rounded up, so that the context can grow for long under the same graph.
-        let rounded = |splits: usize| splits.next_power_of_two().min(splits.next_multiple_of(32));
-        let splits = unfolded().map(needed).max().map_or(1, |splits| rounded(splits).max(8));
+        let splits = needed
+            .max()
+            .map_or(1, |splits| splits.next_power_of_two().clamp(8, splits.next_multiple_of(32)));
         let splits = if is_f32 { F32_SPLITS as usize } else { splits };
         let unfolded_rows: usize = unfolded().map(|segment| segment.width as usize).sum();
         let partials = (unfolded_rows * splits + batch.rows - unfolded_rows) * heads;
@@ -100,7 +99,7 @@ impl Cuda {
             octave_bits: octave_bits as i32,
             tails: 0,
             padded_dim: padded_dim as i32,
-            first_segment: 0,
+            unused: 0,
         };
         if is_f32 {
             let grid = Grid::new([batch.rows, heads], 32 * F32_SPLITS as usize);
@@ -108,21 +107,9 @@ impl Cuda {
         } else {
             let name = ["attend_64", "attend_128", "attend_256"][padded_dim / 128];
             let (kernel, group) = (Kernel::new("attention", name), heads / shape.heads);
-            // A block with nothing to do still takes its turn. So a prompt's wide grid is not
-            // spread over the sequences that decode beside it, and a crowd gets no spare splits.
-            let mut first_segment = 0;
-            for run in segments.chunk_by(|a, b| a.is_folded == b.is_folded) {
-                let widest = run.iter().map(|segment| segment.width as usize).max().unwrap_or(0);
-                let splits = match run.len() {
-                    _ if run[0].is_folded != 0 => 1,
-                    ..CROWD => splits,
-                    _ => rounded(run.iter().map(needed).max().unwrap_or(1)),
-                };
-                let grid =
-                    tiled_grid(widest * group, [run.len() * shape.heads, splits], padded_dim);
-                self.queue.launch(kernel, grid, AttendArgs { first_segment, ..args })?;
-                first_segment += run.len() as i32;
-            }
+            let shared =
+                tiled_grid(widest * group, [segments.len() * shape.heads, splits], padded_dim);
+            self.queue.launch(kernel, shared, args)?;
             if segments.iter().any(|segment| segment.is_chain == 0) {
                 let tails = tiled_grid(group, [batch.rows * shape.heads, 1], padded_dim);
                 self.queue.launch(kernel, tails, AttendArgs { tails: 1, ..args })?;

@@ -487,7 +487,7 @@ pub struct AttendArgs {
     pub octave_bits: ::core::ffi::c_int,
     pub tails: ::core::ffi::c_int,
     pub padded_dim: ::core::ffi::c_int,
-    pub first_segment: ::core::ffi::c_int,
+    pub unused: ::core::ffi::c_int,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
@@ -510,8 +510,7 @@ const _: () = {
     ["Offset of field: AttendArgs::tails"][::core::mem::offset_of!(AttendArgs, tails) - 124usize];
     ["Offset of field: AttendArgs::padded_dim"]
         [::core::mem::offset_of!(AttendArgs, padded_dim) - 128usize];
-    ["Offset of field: AttendArgs::first_segment"]
-        [::core::mem::offset_of!(AttendArgs, first_segment) - 132usize];
+    ["Offset of field: AttendArgs::unused"][::core::mem::offset_of!(AttendArgs, unused) - 132usize];
 };
 #[repr(C)]
 #[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
