@@ -47,6 +47,7 @@ class Trainer:
         self.optimizers = Optimizers(self.model)
         self.progress = Progress()
         self._loader = ThreadPoolExecutor(1)
+        self._coming: tuple[int, Future[list[Batch]]] | None = None
 
     def save(self, path: Path) -> None:
         state = {
@@ -72,6 +73,10 @@ class Trainer:
 
     def move_to(self, device: torch.device) -> None:
         """Leaves a card to the engine, or takes it back."""
+        if self._coming:
+            # Waits for the passes that load ahead, and drops them: they are on the card too.
+            self._coming[1].result()
+            self._coming = None
         self.model.to(device)
         for part in self.optimizers.parts:
             # Loading puts the state where its parameters are.
@@ -94,7 +99,7 @@ class Trainer:
         )
         self._room = room_for_a_pass(self.device)
         torch.manual_seed(recipe.seed * 1_000_003 + self.progress.steps)
-        self._coming = self._load()
+        self._coming = None
 
     def _load(self) -> tuple[int, Future[list[Batch]]]:
         """Draws a step's anchors. Returns their number, and their passes, which are on the way."""
@@ -106,7 +111,8 @@ class Trainer:
 
     def step(self, share_done: float) -> float:
         """One update, when that share of the time is spent. Returns the loss."""
-        (anchor_count, batches), self._coming = self._coming, self._load()
+        anchor_count, batches = self._coming or self._load()
+        self._coming = self._load()
         progress, whole, loss = self.progress, self.model.shape.block, 0.0
         for batch in batches.result():
             is_short = torch.rand(()) < self.recipe.short_share

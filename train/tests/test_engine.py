@@ -1,5 +1,7 @@
 """The trainer and the engine must compute the same things."""
 
+import gc
+from argparse import Namespace
 from dataclasses import replace
 
 import pytest
@@ -11,7 +13,10 @@ from blockdraft_train.batch import Batch
 from blockdraft_train.export import GGUF
 from blockdraft_train.loss import Objective, Shortlists
 from blockdraft_train.model import Drafter
+from blockdraft_train.plan import Plan
+from blockdraft_train.shape import Shape
 from blockdraft_train.start import inherit, initialise
+from blockdraft_train.trainer import Trainer
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -135,3 +140,18 @@ def test_documents_side_by_side_have_the_losses_that_they_have_alone(tmp_path):
     for name, found in vars(together).items():
         assert found > 0
         torch.testing.assert_close(found, sum(vars(own)[name] for own in alone), rtol=1e-4, atol=0)
+
+
+def test_a_trainer_that_leaves_the_card_to_the_engine_keeps_no_batch_on_it(tmp_path):
+    fixture = Fixture("llama", tmp_path)
+    flags = Namespace(model="fixture", taps=None, hours=None, disk=None)
+    plan = Plan.new(flags, fixture.target, Shape.usual(fixture.target), None)
+    fixture.record(random_asks(2, 10), plan.shape.taps)
+    trainer = Trainer(plan, fixture.tables)
+    initialise(trainer.model, fixture.tables.embedding)
+    trainer.use([tmp_path / "shard.safetensors"])
+    trainer.step(0)
+    trainer.move_to(torch.device("cpu"))
+    gc.collect()
+    assert not any(type(own) is Batch for own in gc.get_objects())
+    assert trainer.step(0) > 0
