@@ -12,7 +12,7 @@ type Features = [f32; FEATURES];
 const REGIMES: usize = 6;
 
 /// Where learning starts, for each feature and regime. These are the weights that it reached with
-/// SmolLM2-135M and its drafter on the prompts built into `bench`, from a variance of 0.1.
+/// SmolLM2-135M and its base drafter on the prompts built into `bench`, from a variance of 0.1.
 #[rustfmt::skip]
 const PRIORS: [[f32; REGIMES]; FEATURES] = [
     // A candidate:
