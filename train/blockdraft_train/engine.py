@@ -25,8 +25,6 @@ class Engine:
     flags: dict[str, object]
     """Those that are None are left out."""
     batch: int = 32
-    copies: int = 1
-    """That make data at once."""
 
     def _command(self, task: tuple[str | Path, ...], drafter: str | Path) -> list[str]:
         flags = [f"--{name}={value}" for name, value in self.flags.items() if value is not None]

@@ -52,7 +52,9 @@ def parser() -> argparse.ArgumentParser:
         prog="cargo xtask train",
         usage="%(prog)s --model MODEL --out FOLDER [--hours H] [options]",
         description="Trains a DFlash2 drafter on a model's own answers. Run it again to resume. "
-        "Two defaults are for a model narrower than 2048, and for any other.",
+        "Two defaults are for a model narrower than 2048, and for any other. The first kind, from "
+        "random weights and in up to 4 core-hours of a CPU, gets --layers 1, an --mlp of at most "
+        "1536, --anchors 512 and --short-share 0.75.",
         allow_abbrev=False,
     )
     add = top.add_argument

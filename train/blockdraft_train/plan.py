@@ -11,6 +11,9 @@ from .prompts import Messages
 from .shape import Shape
 from .target import Target
 
+BRIEF_CORE_HOURS = 4.0
+"""Up to this, a drafter is short of steps rather than of size."""
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -61,11 +64,21 @@ class Plan:
     disk: int | None
 
     @staticmethod
-    def new(flags: Namespace, target: Target, shape: Shape, workloads: Workloads | None) -> "Plan":
+    def new(
+        flags: Namespace,
+        target: Target,
+        shape: Shape,
+        workloads: Workloads | None,
+        cores: int | None = None,
+    ) -> "Plan":
+        """`cores` is how many train, where no card does."""
         # llama.cpp cannot tap the last layer.
         if flags.taps and flags.taps[-1] > target.layers - 2:
             raise UsageError(f"--taps must be from 0 to {target.layers - 2} for {flags.model}")
         recipe, hours = Recipe.usual(target), flags.hours or 2.0
+        if cores and cores * hours <= BRIEF_CORE_HOURS and target.is_small and not flags.start:
+            shape = replace(shape, layers=1, mlp=min(shape.mlp, 1536))
+            recipe = replace(recipe, anchors=512, short_share=0.75)
         return Plan(
             model=absolute(flags.model),
             target=target,

@@ -34,10 +34,17 @@ SAVE_SECONDS = 60.0
 
 class Rounds:
     def __init__(
-        self, folder: Path, plan: Plan, engine: Engine, disk: Disk, device: torch.device
+        self,
+        folder: Path,
+        plan: Plan,
+        engine: Engine,
+        disk: Disk,
+        device: torch.device,
+        copies: int,
     ) -> None:
+        """So many `copies` of the engine make data at once."""
         self.folder, self.out, self.plan, self.engine = folder, folder.parent, plan, engine
-        self.budget = plan.hours * 3600
+        self.budget, self.copies = plan.hours * 3600, copies
         self.trainer = Trainer(plan, Tables.load(folder / TABLES, device, fast_dtype(device)))
         if (folder / STATE).exists():
             self.trainer.restore(folder / STATE)
@@ -77,7 +84,7 @@ class Rounds:
         """Begins a round, and returns when it ends."""
         self.trainer.move_to(torch.device("cpu"))
         with ExitStack() as stack:
-            copies = range(self.engine.copies)
+            copies = range(self.copies)
             serves = [stack.enter_context(self.engine.serving("record")) for _ in copies]
             self.data.hold_out(serves[0])
             self._held_out()

@@ -39,14 +39,15 @@ def run(flags: Namespace, program: str) -> None:
     if kept:
         own_flags = {"model": flags.model or kept.model, "quant": kept.recipe.quant}
     machine = {"device": flags.device, "threads": flags.threads}
-    engine = Engine(program, own_flags | machine, flags.batch, flags.engines)
+    engine = Engine(program, own_flags | machine, flags.batch)
     # Whatever the engine would refuse is refused before anything is written.
     target = Target(**engine.call("describe", drafter="none" if kept else flags.start or "none"))
     workloads = engine.call("prompts", "--", *flags.prompts) if flags.prompts else None
     if workloads is not None:
         UserPrompts(workloads, 1)
     plan = kept.resumed(flags, target, workloads) if kept else None
-    plan = plan or Plan.new(flags, target, Shape.usual(target), workloads)
+    cores = torch.get_num_threads() if device.type == "cpu" else None
+    plan = plan or Plan.new(flags, target, Shape.usual(target), workloads, cores)
 
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -59,11 +60,12 @@ def run(flags: Namespace, program: str) -> None:
                 plan = plan if kept else Plan.new(flags, target, shape, workloads)
             disk = Disk.of(plan, out)
             plan.save(folder / "plan.json")
-            note(f"drafter: {parameter_count(plan):,} parameters, trained on {device}")
+            size = f"{parameter_count(plan):,} parameters (--layers {plan.shape.layers})"
+            note(f"drafter: {size}, trained on {device}")
             note(disk)
             if not (folder / TABLES).exists():
                 engine.call("target", "--", folder / TABLES)
-            Rounds(folder, plan, engine, disk, device).finish()
+            Rounds(folder, plan, engine, disk, device, flags.engines).finish()
     except Timeout:
         raise Refusal(f"another command is training in {out}") from None
 

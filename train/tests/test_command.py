@@ -168,7 +168,7 @@ def test_a_new_run_with_bad_input_is_refused_with_the_cause(tmp_path, flags, wor
     ("flags", "damage", "words"),
     [
         (["--model", FIXTURES / "llama"], None, "is for another model"),
-        (["--layers=3"], None, "began with --layers 2"),
+        (["--layers=3"], None, "began with --layers 1"),
         (["--from=bundled"], None, "began with no --from"),
         ([], ("plan.json", '{"version": 2}'), "has format version 2"),
         ([], ("plan.json", "{"), "plan.json is damaged"),
