@@ -14,13 +14,19 @@ pub(crate) struct Activation {
     pub(crate) scale: f32,
     /// What the weights' offset contributes, by their `Rule`:
     /// - `Centred`: `[-centre * sum, _]`;
-    /// - `CentredHalves`: that for each half;
+    /// - `CentredHalves`: that for each half, which [may be](Self::has_narrow_offsets) in two parts;
     /// - `Affine`: `[the bits of scale * sum, _]`;
     /// - `AffineHalves`: that for each half.
     pub(crate) offsets: [i32; 2],
 }
 
 impl Activation {
+    /// Whether an offset is two 16-bit sums, for a dot product to start from. Sixteen codes of 6 bits
+    /// fit such sums only if they are centred: those may wrap on the way, but end in range.
+    pub(crate) const fn has_narrow_offsets<S: Simd>(rule: Rule, bits: usize) -> bool {
+        S::NARROW_SUMS && matches!(rule, Rule::CentredHalves) && bits == 6
+    }
+
     /// Rounds `values` for weights of `bits` bits.
     #[inline(always)]
     pub(crate) fn new<S: Simd>(s: S, values: &[f32; 32], rule: Rule, bits: usize) -> Activation {
@@ -40,6 +46,9 @@ impl Activation {
         let (first, second) = ((first * inverse).round(), (second * inverse).round());
         let centre = -(1i32 << (bits - 1));
         let offsets = match rule {
+            _ if Self::has_narrow_offsets::<S>(rule, bits) => {
+                [narrow_offset(s, first, centre), narrow_offset(s, second, centre)]
+            }
             Rule::Centred => [centre.wrapping_mul((first + second).sum()), 0],
             Rule::CentredHalves => {
                 [centre.wrapping_mul(first.sum()), centre.wrapping_mul(second.sum())]
@@ -51,4 +60,13 @@ impl Activation {
         };
         Activation { quads: bytemuck::cast([first.to_i8(), second.to_i8()]), scale, offsets }
     }
+}
+
+/// `centre` times the sum of each quad's first two values, and above that the same for its last two.
+#[inline(always)]
+fn narrow_offset<S: Simd>(s: S, values: S::I32, centre: i32) -> i32 {
+    const FIRST_TWO: [[i32; 4]; 4] = [[-1, -1, 0, 0]; 4];
+    let low = (values & s.load_bytes(&bytemuck::cast(FIRST_TWO))).sum();
+    let [low, high] = [low, values.sum().wrapping_sub(low)].map(|sum| centre.wrapping_mul(sum));
+    high << 16 | low & 0xffff
 }

@@ -14,10 +14,22 @@ pub(crate) trait Codes {
     const BYTES: usize;
     /// The bits of a code as it is multiplied.
     const UNPACKED_BITS: usize;
+    /// Whether a quad takes only a few instructions to unpack, and shares none with the others.
+    const IS_CHEAP: bool = false;
     /// Writes one row's part of a block's slice into zeroed bytes.
     fn pack(block: &Block, slice: usize, lane: usize, bytes: &mut [u8]);
-    /// Eight *quads*: vectors whose lanes hold four consecutive codes of one row.
-    fn unpack<S: Simd>(s: S, bytes: &[u8]) -> [S::I32; 8];
+    /// One of its eight *quads*: vectors whose lanes hold four consecutive codes of one row.
+    fn quad<S: Simd>(s: S, bytes: &[u8], quad: usize) -> S::I32;
+
+    /// All eight.
+    #[inline(always)]
+    fn unpack<S: Simd>(s: S, bytes: &[u8]) -> [S::I32; 8] {
+        let mut quads = [s.splat_int(0); 8];
+        for (quad, codes) in quads.iter_mut().enumerate() {
+            *codes = Self::quad(s, bytes, quad);
+        }
+        quads
+    }
 }
 
 /// `BITS` vectors. The first 2, 4 or 8 hold that many low bits of each code, in quad order, and the
@@ -46,6 +58,7 @@ impl<const BITS: usize, L> Planes<BITS, L> {
 impl<const BITS: usize, L: Levels> Codes for Planes<BITS, L> {
     const BYTES: usize = BITS * size_of::<Vector>();
     const UNPACKED_BITS: usize = if let Some(table) = L::TABLE { table.bits } else { BITS };
+    const IS_CHEAP: bool = true;
 
     #[inline(always)]
     fn pack(block: &Block, slice: usize, lane: usize, bytes: &mut [u8]) {
@@ -65,28 +78,24 @@ impl<const BITS: usize, L: Levels> Codes for Planes<BITS, L> {
     }
 
     #[inline(always)]
-    fn unpack<S: Simd>(s: S, bytes: &[u8]) -> [S::I32; 8] {
+    fn quad<S: Simd>(s: S, bytes: &[u8], quad: usize) -> S::I32 {
         let slice: &[Vector] = bytes[..Self::BYTES].as_chunks().0;
-        let mut quads = [s.splat_int(0); 8];
-        for (quad, codes) in quads.iter_mut().enumerate() {
-            if BITS == 8 {
-                *codes = s.load_bytes(&slice[quad]);
-                continue;
-            }
-            let (vector, shift) = Self::low_place(quad);
-            *codes = s.load_bytes(&slice[vector]) >> shift
-                & s.splat_int(low_bits(Self::LOW_BITS) as i32);
-            if Self::HIGH_BITS > 0 {
-                let ((vector, shift), low) = (Self::high_place(quad), Self::LOW_BITS as u32);
-                let high = s.load_bytes(&slice[vector]);
-                let high = if shift < low { high << (low - shift) } else { high >> (shift - low) };
-                *codes = *codes | high & s.splat_int((low_bits(Self::HIGH_BITS) << low) as i32);
-            }
-            if let Some(table) = &L::TABLE {
-                *codes = codes.look_up(&table.codes);
-            }
+        if BITS == 8 {
+            return s.load_bytes(&slice[quad]);
         }
-        quads
+        let (vector, shift) = Self::low_place(quad);
+        let mut codes =
+            s.load_bytes(&slice[vector]) >> shift & s.splat_int(low_bits(Self::LOW_BITS) as i32);
+        if Self::HIGH_BITS > 0 {
+            let ((vector, shift), low) = (Self::high_place(quad), Self::LOW_BITS as u32);
+            let high = s.load_bytes(&slice[vector]);
+            let high = if shift < low { high << (low - shift) } else { high >> (shift - low) };
+            codes = codes | high & s.splat_int((low_bits(Self::HIGH_BITS) << low) as i32);
+        }
+        match &L::TABLE {
+            Some(table) => codes.look_up(&table.codes),
+            None => codes,
+        }
     }
 }
 

@@ -11,21 +11,27 @@ use blockdraft_parallel::{Floats, Ints, LANES, Simd};
 use super::ahead::Ahead;
 use super::codes::Codes;
 use super::scales::{Rule, Scales};
+use super::slice::{self, Factors, Stored, Weights};
 use super::{Activation, Input, Kernel};
 use crate::Format;
 use crate::block::Block;
 
-/// A slice, unpacked.
-struct Slice<S: Simd> {
-    quads: [S::I32; 8],
-    scales: [S::F32; 2],
-    mins: [S::F32; 2],
-}
+/// Fewer rows than this unpack a slice again for each tile, which is quicker than storing it.
+const ROWS_TO_UNPACK_FOR: usize = 18;
+
+/// Some rows' inputs for one slice, and their sums.
+type Rows<'a> = (&'a [Activation], &'a mut [[f32; LANES]]);
 
 pub(crate) struct Integer<Sc, C>(PhantomData<(Sc, C)>);
 
 impl<Sc: Scales, C: Codes> Integer<Sc, C> {
     const BLOCK_BYTES: usize = size_of::<Sc>() + Sc::SLICES * C::BYTES;
+
+    /// Whether rows go in tiles of several sizes. AVX2 cannot hold a slice in its registers, so its speed
+    /// depends on how many rows share each load of one. Codes that are dear to unpack gain little.
+    const fn is_tiled<S: Simd>() -> bool {
+        S::NARROW_SUMS && C::IS_CHEAP
+    }
 
     #[inline(always)]
     fn split(block: &[u8]) -> (&Sc, &[u8]) {
@@ -33,103 +39,52 @@ impl<Sc: Scales, C: Codes> Integer<Sc, C> {
         (bytemuck::from_bytes(scales), slices)
     }
 
-    /// Unpacks the slice of a block with this index.
+    /// The slice of a block with this index.
     #[inline(always)]
-    fn read_slice<S: Simd>(s: S, block: &[u8], index: usize, ahead: &mut Ahead<'_>) -> Slice<S> {
+    fn read_slice<'a, S: Simd>(
+        s: S,
+        block: &'a [u8],
+        index: usize,
+        ahead: &mut Ahead<'_>,
+    ) -> Stored<'a, S, C> {
         let (scales, slices) = Self::split(block);
         ahead.fetch(Self::BLOCK_BYTES / Sc::SLICES);
-        let (quads, mins) = (C::unpack(s, &slices[index * C::BYTES..]), scales.mins(s, index));
-        Slice { quads, scales: scales.get(s, index), mins }
+        let factors = Factors { scales: scales.get(s, index), mins: scales.mins(s, index) };
+        Stored { bytes: &slices[index * C::BYTES..][..C::BYTES], factors, codes: PhantomData }
     }
 
-    /// Adds `R` products of a slice and a row to their sums. Those that have a slice or a row in
-    /// common share its loads.
+    /// Adds a slice's products with `R` rows at a time, and returns the rows that are left.
     #[inline(always)]
-    fn add_slices<S: Simd, const R: usize>(
+    fn add_tiles<'a, S: Simd, const R: usize>(
         s: S,
-        w: [&Slice<S>; R],
-        x: [&Activation; R],
-        sums: [&mut [f32; LANES]; R],
-    ) {
-        let (mut first, mut second) = ([s.splat_int(0); R], [s.splat_int(0); R]);
-        for row in 0..R {
-            if matches!(Sc::RULE, Rule::Centred | Rule::CentredHalves) {
-                (first[row], second[row]) =
-                    (s.splat_int(x[row].offsets[0]), s.splat_int(x[row].offsets[1]));
-            }
+        w: &impl Weights<S, R>,
+        (rows, sums): Rows<'a>,
+    ) -> Rows<'a> {
+        let ((tiles, rest), (tile_sums, rest_sums)) = (rows.as_chunks(), sums.as_chunks_mut());
+        for (x, sums) in tiles.iter().zip(tile_sums) {
+            slice::add::<S, Sc, C, R>(s, w, x.each_ref(), sums.each_mut());
         }
-        // Each run of quads is as long as a 16-bit sum allows: 2 * len * code * 127 < 2^15.
-        // For 8 bits, `Activation::new` makes the room.
-        match C::UNPACKED_BITS {
-            ..=5 if matches!(Sc::RULE, Rule::CentredHalves | Rule::AffineHalves) => {
-                dot(s, &mut first, w, x, [0, 1, 2, 3]);
-                dot(s, &mut second, w, x, [4, 5, 6, 7]);
-            }
-            4 => dot(s, &mut first, w, x, [0, 1, 2, 3, 4, 5, 6, 7]),
-            5 => {
-                dot(s, &mut first, w, x, [0, 1, 2, 3]);
-                dot(s, &mut first, w, x, [4, 5, 6, 7]);
-            }
-            6 => {
-                for quad in [0, 2] {
-                    dot(s, &mut first, w, x, [quad, quad + 1]);
-                    dot(s, &mut second, w, x, [quad + 4, quad + 5]);
-                }
-            }
-            7 => {
-                for quad in 0..4 {
-                    dot(s, &mut first, w, x, [quad]);
-                    let is_halved = Sc::RULE == Rule::CentredHalves;
-                    dot(s, if is_halved { &mut second } else { &mut first }, w, x, [quad + 4]);
-                }
-            }
-            _ => {
-                for quad in 0..4 {
-                    dot(s, &mut first, w, x, [quad, quad + 4]);
-                }
-            }
-        }
-        for row in 0..R {
-            let Slice { scales: [a, b], mins, .. } = *w[row];
-            let (scale, sum, first) =
-                (s.splat(x[row].scale), s.load(sums[row]), first[row].to_floats());
-            *sums[row] = match Sc::RULE {
-                Rule::Centred => (first * scale).mul_add(a, sum),
-                Rule::Affine => s
-                    .splat_int(x[row].offsets[0])
-                    .as_floats()
-                    .mul_add(b, (first * scale).mul_add(a, sum)),
-                Rule::CentredHalves => {
-                    second[row].to_floats().mul_add(b, first * a).mul_add(scale, sum)
-                }
-                Rule::AffineHalves => {
-                    let sum = s.splat_int(x[row].offsets[0]).as_floats().mul_add(mins[0], sum);
-                    let sum = s.splat_int(x[row].offsets[1]).as_floats().mul_add(mins[1], sum);
-                    second[row].to_floats().mul_add(b, first * a).mul_add(scale, sum)
-                }
-            }
-            .to_array();
-        }
+        (rest, rest_sums)
     }
-}
 
-/// Adds the dot products of some quads to each row's total.
-#[inline(always)]
-fn dot<S: Simd, const R: usize, const N: usize>(
-    s: S,
-    totals: &mut [S::I32; R],
-    w: [&Slice<S>; R],
-    x: [&Activation; R],
-    quads: [usize; N],
-) {
-    let mut sums = if S::NARROW_SUMS { [s.splat_int(0); R] } else { *totals };
-    for quad in quads {
-        for row in 0..R {
-            sums[row] = sums[row].add_dot(w[row].quads[quad], s.splat_int(x[row].quads[quad]));
+    /// A whole panel by `R` rows, whose sums and weights stay in registers as far as there are any.
+    #[inline(always)]
+    fn multiply_few<S: Simd, const R: usize>(
+        s: S,
+        panel: &[u8],
+        input: Input<'_>,
+        sums: &mut [[f32; LANES]],
+    ) {
+        let sums: &mut [_; R] = sums.as_mut_array().expect("a sum for each row");
+        let (mut held, mut ahead) = (*sums, Ahead::alone(panel, input.in_streams));
+        let inputs = input.quantized.as_chunks::<R>().0.chunks_exact(Sc::SLICES);
+        for (block, inputs) in panel.chunks_exact(Self::BLOCK_BYTES).zip(inputs) {
+            for (index, x) in inputs.iter().enumerate() {
+                let w = Self::read_slice(s, block, index, &mut ahead);
+                slice::add::<S, Sc, C, R>(s, &w, x.each_ref(), held.each_mut());
+            }
         }
-    }
-    for row in 0..R {
-        totals[row] = if S::NARROW_SUMS { totals[row] + sums[row].widen() } else { sums[row] };
+        *sums = held;
     }
 }
 
@@ -183,21 +138,31 @@ impl<Sc: Scales, C: Codes> Kernel for Integer<Sc, C> {
 
     #[inline(always)]
     fn multiply<S: Simd>(s: S, panel: &[u8], input: Input<'_>, sums: &mut [[f32; LANES]]) {
+        if const { Self::is_tiled::<S>() } {
+            match sums.len() {
+                1 => return Self::multiply_few::<S, 1>(s, panel, input, sums),
+                2 => return Self::multiply_few::<S, 2>(s, panel, input, sums),
+                3 => return Self::multiply_few::<S, 3>(s, panel, input, sums),
+                _ => {}
+            }
+        }
         let mut inputs = input.quantized;
         let mut ahead = Ahead::alone(panel, input.in_streams);
         for block in panel.chunks_exact(Self::BLOCK_BYTES) {
             for index in 0..Sc::SLICES {
-                let (w, rows) =
-                    (Self::read_slice(s, block, index, &mut ahead), &inputs[..sums.len()]);
-                inputs = &inputs[sums.len()..];
-                // Two rows at a time: more would spill on AVX2.
-                let ((twos, rest), (two_sums, rest_sums)) =
-                    (rows.as_chunks(), sums.as_chunks_mut());
-                for ([x, y], [x_sum, y_sum]) in twos.iter().zip(two_sums) {
-                    Self::add_slices(s, [&w, &w], [x, y], [x_sum, y_sum]);
-                }
-                for (x, sum) in rest.iter().zip(rest_sums) {
-                    Self::add_slices(s, [&w], [x], [sum]);
+                let w = Self::read_slice(s, block, index, &mut ahead);
+                let mut rows =
+                    (inputs.split_off(..sums.len()).expect("inputs for each row"), &mut *sums);
+                if const { !Self::is_tiled::<S>() } {
+                    let w = w.unpack(s);
+                    Self::add_tiles::<S, 1>(s, &w, Self::add_tiles::<S, 2>(s, &w, rows));
+                } else {
+                    // Whole bytes need no unpacking.
+                    if const { C::BYTES < 32 * LANES } && rows.0.len() >= ROWS_TO_UNPACK_FOR {
+                        rows = Self::add_tiles::<S, 6>(s, &w.unpack(s), rows);
+                    }
+                    rows = Self::add_tiles::<S, 2>(s, &w, Self::add_tiles::<S, 4>(s, &w, rows));
+                    Self::add_tiles::<S, 1>(s, &w, rows);
                 }
             }
         }
@@ -217,15 +182,15 @@ impl<Sc: Scales, C: Codes> Kernel for Integer<Sc, C> {
         for (left, right) in blocks {
             for index in 0..Sc::SLICES {
                 let w = [
-                    &Self::read_slice(s, left, index, &mut left_ahead),
-                    &Self::read_slice(s, right, index, &mut right_ahead),
+                    Self::read_slice(s, left, index, &mut left_ahead).unpack(s),
+                    Self::read_slice(s, right, index, &mut right_ahead).unpack(s),
                 ];
                 let rows = &inputs[..left_sums.len()];
                 inputs = &inputs[left_sums.len()..];
                 for ((x, left_sum), right_sum) in
                     rows.iter().zip(&mut *left_sums).zip(&mut *right_sums)
                 {
-                    Self::add_slices(s, w, [x, x], [left_sum, right_sum]);
+                    slice::add::<S, Sc, C, 2>(s, &w, [x, x], [left_sum, right_sum]);
                 }
             }
         }

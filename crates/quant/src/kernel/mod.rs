@@ -10,6 +10,7 @@ pub(crate) mod float;
 pub(crate) mod integer;
 pub(crate) mod points;
 pub(crate) mod scales;
+mod slice;
 
 use blockdraft_parallel::{LANES, Simd};
 

@@ -121,6 +121,11 @@ impl<B: Book> Codes for Points<B> {
     }
 
     #[inline(always)]
+    fn quad<S: Simd>(s: S, bytes: &[u8], quad: usize) -> S::I32 {
+        Self::unpack(s, bytes)[quad]
+    }
+
+    #[inline(always)]
     fn unpack<S: Simd>(s: S, bytes: &[u8]) -> [S::I32; 8] {
         let ([a, b], [c, d]) = (Self::quads(s, bytes, 0), Self::quads(s, bytes, 1));
         let ([e, f], [g, h]) = (Self::quads(s, bytes, 2), Self::quads(s, bytes, 3));

@@ -19,6 +19,12 @@ pub(crate) enum Rule {
     AffineHalves,
 }
 
+impl Rule {
+    pub(crate) const fn is_halved(self) -> bool {
+        matches!(self, Rule::CentredHalves | Rule::AffineHalves)
+    }
+}
+
 pub(crate) trait Scales: Pod {
     /// Slices of 32 inputs in a block.
     const SLICES: usize;
@@ -108,7 +114,8 @@ impl AffineGroups {
             places
         };
         if let Some(&(word, shift)) = PLACES.get(index) {
-            return (s.load_bytes(&self.steps[word]) >> shift & s.splat_int(63)).to_floats();
+            // The remainder changes nothing, but spares a test for a shift past the word.
+            return (s.load_bytes(&self.steps[word]) >> (shift % 32) & s.splat_int(63)).to_floats();
         }
         let [low, middle, high] = &self.steps;
         let upper = s.load_bytes(high) >> 30 << 2 | s.load_bytes(middle) >> 30;

@@ -1,0 +1,196 @@
+//! Multiplying one slice of a panel, which is 32 inputs, by a few rows.
+
+use std::marker::PhantomData;
+
+use blockdraft_parallel::{Floats, Ints, LANES, Simd};
+
+use super::Activation;
+use super::codes::Codes;
+use super::scales::{Rule, Scales};
+
+/// A loop that the compiler would leave rolled once its body holds four rows.
+macro_rules! unrolled {
+    ($name:ident in [$($value:literal),+] $body:block) => {
+        $({
+            const $name: usize = $value;
+            $body
+        })+
+    };
+}
+
+/// What turns a slice's codes into weights, by their [`Rule`].
+#[derive(Clone, Copy)]
+pub(super) struct Factors<S: Simd> {
+    pub(super) scales: [S::F32; 2],
+    pub(super) mins: [S::F32; 2],
+}
+
+/// The slice that each of `R` rows meets.
+pub(super) trait Weights<S: Simd, const R: usize> {
+    fn quads(&self, s: S, quad: usize) -> [S::I32; R];
+    fn factors(&self, row: usize) -> &Factors<S>;
+}
+
+/// A slice whose codes are unpacked as they are needed, so that they never leave the registers.
+pub(super) struct Stored<'a, S: Simd, C> {
+    pub(super) bytes: &'a [u8],
+    pub(super) factors: Factors<S>,
+    pub(super) codes: PhantomData<C>,
+}
+
+/// A slice that has been unpacked once for many rows.
+pub(super) struct Unpacked<S: Simd> {
+    quads: [S::I32; 8],
+    factors: Factors<S>,
+}
+
+impl<S: Simd, C: Codes> Stored<'_, S, C> {
+    #[inline(always)]
+    pub(super) fn unpack(&self, s: S) -> Unpacked<S> {
+        Unpacked { quads: C::unpack(s, self.bytes), factors: self.factors }
+    }
+}
+
+impl<S: Simd, C: Codes, const R: usize> Weights<S, R> for Stored<'_, S, C> {
+    #[inline(always)]
+    fn quads(&self, s: S, quad: usize) -> [S::I32; R] {
+        [C::quad(s, self.bytes, quad); R]
+    }
+
+    #[inline(always)]
+    fn factors(&self, _: usize) -> &Factors<S> {
+        &self.factors
+    }
+}
+
+impl<S: Simd, const R: usize> Weights<S, R> for Unpacked<S> {
+    #[inline(always)]
+    fn quads(&self, _: S, quad: usize) -> [S::I32; R] {
+        [self.quads[quad]; R]
+    }
+
+    #[inline(always)]
+    fn factors(&self, _: usize) -> &Factors<S> {
+        &self.factors
+    }
+}
+
+impl<S: Simd> Weights<S, 2> for [Unpacked<S>; 2] {
+    #[inline(always)]
+    fn quads(&self, _: S, quad: usize) -> [S::I32; 2] {
+        [self[0].quads[quad], self[1].quads[quad]]
+    }
+
+    #[inline(always)]
+    fn factors(&self, row: usize) -> &Factors<S> {
+        &self[row].factors
+    }
+}
+
+/// Adds the products of `R` rows and their slices to their sums.
+#[inline(always)]
+pub(super) fn add<S: Simd, Sc: Scales, C: Codes, const R: usize>(
+    s: S,
+    w: &impl Weights<S, R>,
+    x: [&Activation; R],
+    sums: [&mut [f32; LANES]; R],
+) {
+    let (mut first, mut second) = ([s.splat_int(0); R], [s.splat_int(0); R]);
+    if const { matches!(Sc::RULE, Rule::Centred | Rule::CentredHalves) } {
+        for row in 0..R {
+            first[row] = s.splat_int(x[row].offsets[0]);
+            second[row] = s.splat_int(x[row].offsets[1]);
+        }
+    }
+    // Each run of quads is as long as a 16-bit sum allows: 2 * len * code * 127 < 2^15. For 6 and 8
+    // bits, `Activation::new` makes the room.
+    if const { C::UNPACKED_BITS <= 4 && !Sc::RULE.is_halved() } {
+        dot::<S, R, 8>(s, &mut first, w, x, 0, false);
+    } else if const { C::UNPACKED_BITS <= 6 } {
+        let is_centred = const { Activation::has_narrow_offsets::<S>(Sc::RULE, C::UNPACKED_BITS) };
+        const { assert!(C::UNPACKED_BITS != 6 || matches!(Sc::RULE, Rule::CentredHalves)) };
+        dot::<S, R, 4>(s, &mut first, w, x, 0, is_centred);
+        dot::<S, R, 4>(
+            s,
+            if Sc::RULE.is_halved() { &mut second } else { &mut first },
+            w,
+            x,
+            4,
+            is_centred,
+        );
+    } else {
+        unrolled!(QUAD in [0, 1, 2, 3] {
+            let (low, high) = (w.quads(s, QUAD), w.quads(s, QUAD + 4));
+            for row in 0..R {
+                let (low, high) = ((low[row], x[row].quads[QUAD]), (high[row], x[row].quads[QUAD + 4]));
+                if const { C::UNPACKED_BITS == 8 } {
+                    first[row] = short_dot(s, first[row], [low, high]);
+                } else {
+                    first[row] = short_dot(s, first[row], [low]);
+                    let other = if Sc::RULE.is_halved() { &mut second[row] } else { &mut first[row] };
+                    *other = short_dot(s, *other, [high]);
+                }
+            }
+        });
+    }
+    for row in 0..R {
+        let Factors { scales: [a, b], mins } = *w.factors(row);
+        let (scale, sum, first) =
+            (s.splat(x[row].scale), s.load(sums[row]), first[row].to_floats());
+        *sums[row] = match Sc::RULE {
+            Rule::Centred => (first * scale).mul_add(a, sum),
+            Rule::Affine => s
+                .splat_int(x[row].offsets[0])
+                .as_floats()
+                .mul_add(b, (first * scale).mul_add(a, sum)),
+            Rule::CentredHalves => {
+                second[row].to_floats().mul_add(b, first * a).mul_add(scale, sum)
+            }
+            Rule::AffineHalves => {
+                let sum = s.splat_int(x[row].offsets[0]).as_floats().mul_add(mins[0], sum);
+                let sum = s.splat_int(x[row].offsets[1]).as_floats().mul_add(mins[1], sum);
+                second[row].to_floats().mul_add(b, first * a).mul_add(scale, sum)
+            }
+        }
+        .to_array();
+    }
+}
+
+/// Adds the dot products of `N` quads from `first` on to each row's total. If the totals are
+/// `narrow`, they are 16-bit sums until then.
+#[inline(always)]
+fn dot<S: Simd, const R: usize, const N: usize>(
+    s: S,
+    totals: &mut [S::I32; R],
+    w: &impl Weights<S, R>,
+    x: [&Activation; R],
+    first: usize,
+    narrow: bool,
+) {
+    let mut sums = if S::NARROW_SUMS && !narrow { [s.splat_int(0); R] } else { *totals };
+    unrolled!(STEP in [0, 1, 2, 3, 4, 5, 6, 7] {
+        if const { STEP < N } {
+            let quads = w.quads(s, first + STEP);
+            for row in 0..R {
+                sums[row] = sums[row].add_dot(quads[row], s.splat_int(x[row].quads[first + STEP]));
+            }
+        }
+    });
+    for row in 0..R {
+        totals[row] = match S::NARROW_SUMS {
+            true if narrow => sums[row].widen(),
+            true => totals[row] + sums[row].widen(),
+            false => sums[row],
+        };
+    }
+}
+
+/// One row's total, plus the dot products of a few quads of weights and of inputs.
+#[inline(always)]
+fn short_dot<S: Simd, const N: usize>(s: S, total: S::I32, quads: [(S::I32, i32); N]) -> S::I32 {
+    let mut sum = if S::NARROW_SUMS { s.splat_int(0) } else { total };
+    for (weights, inputs) in quads {
+        sum = sum.add_dot(weights, s.splat_int(inputs));
+    }
+    if S::NARROW_SUMS { total + sum.widen() } else { sum }
+}
