@@ -20,6 +20,9 @@
 #define FLOAT_BYTES 2048
 // Matrices in one matmul launch.
 #define MOST_PARTS 4
+// The groups of rows and the tiles in a block of the wide matmul, which reads prompts.
+#define WIDE_GROUPS 8
+#define WIDE_TILES 8
 // Threads in a block of a row operation. Each takes four columns.
 #define ROW_THREADS 256
 // The tiles of 32 positions in a row that belong to one split of attention.
@@ -40,6 +43,9 @@
 #define F32_SPLITS 8
 // The most chunks that a row of logits is summarised in.
 #define MOST_CHUNKS 512
+
+// The most threads that route a pass's rows to their experts.
+#define ROUTE_THREADS 1024
 
 // The longest convolution of a recurrent layer.
 #define MOST_TAPS 4
@@ -77,6 +83,21 @@ typedef struct {
     int columns;
     int groups;
 } Rows;
+
+// The two ends of a norm that has no kernel of its own: see deferred_norm.cuh.
+typedef struct {
+    Rows out;
+    // Null for no norm.
+    PTR(const float) gain;
+    PTR(float) squares;
+} NormStart;
+
+typedef struct {
+    // Null for no norm.
+    PTR(const float) squares;
+    int columns;
+    float epsilon;
+} NormEnd;
 
 // One row of a pass: a node of its sequence's tree.
 typedef struct {
@@ -128,6 +149,12 @@ typedef struct {
     float inverse_scale;
 } MatmulPart;
 
+// Rows that go through one expert together, in one block's groups. It may have none.
+typedef struct {
+    int expert;
+    int rows;
+} ExpertBatch;
+
 typedef struct {
     // With MATMUL_GATE: the gate and the up matrix.
     MatmulPart parts[MOST_PARTS];
@@ -135,7 +162,14 @@ typedef struct {
     PTR(const unsigned char) x;
     // For a format that has one.
     PTR(const unsigned char) codebook;
-    Rows gated;
+    NormEnd norm;
+    // With MATMUL_GATE its rows take the result. With MATMUL_ADD it may start a norm of the sum.
+    NormStart next;
+    // For that norm: a counter for each 4 rows of 32 columns.
+    PTR(unsigned) arrivals;
+    // Null unless the matrices are stacks of experts, each of which has a factor in each stack.
+    PTR(const ExpertBatch) batches;
+    PTR(const float) expert_scales[2];
     int groups;
     int rows;
     int steps;
@@ -143,7 +177,55 @@ typedef struct {
     int stages;
     int mode;
     int order;
+    int splits;
+    // Where shared memory has a float for each row, after the stages.
+    int row_scales_at;
 } MatmulArgs;
+
+// One of the experts that a row goes through.
+typedef struct {
+    int expert;
+    // The row's number among those of all batches.
+    int place;
+    float weight;
+    int unused;
+} Choice;
+
+typedef struct {
+    // `[rows][score_columns]`: each expert's, and then any for the shared expert's gate.
+    PTR(const float) scores;
+    // `[rows][chosen]`, best first.
+    PTR(Choice) choices;
+    int rows;
+    int score_columns;
+    int experts;
+    int chosen;
+} Routing;
+
+typedef struct {
+    Routing routing;
+    PTR(ExpertBatch) batches;
+    int batch_count;
+    int batch_rows;
+    int renormalises;
+    int unused;
+} RouteArgs;
+
+typedef struct {
+    Routing routing;
+    Rows out;
+    PTR(const float) x;
+    NormEnd norm;
+} DealArgs;
+
+typedef struct {
+    Routing routing;
+    Rows sum;
+    // The experts' results by place, and the shared one's by row or null.
+    PTR(const float) results;
+    PTR(const float) shared;
+    NormStart next;
+} MixArgs;
 
 typedef struct {
     PTR(const unsigned char) weights;
@@ -182,6 +264,7 @@ typedef struct {
     PTR(const float) gain;
     float epsilon;
     int adds;
+    NormStart next;
 } NormArgs;
 
 typedef struct {
@@ -338,6 +421,8 @@ typedef struct {
     PTR(const float) convolution;
     PTR(const float) decay;
     PTR(const float) gain;
+    // A counter for each head of each sequence, or null if `gate_heads` follows the walk.
+    PTR(unsigned) arrivals;
     float epsilon;
     int layer;
 } DeltaArgs;
@@ -376,7 +461,8 @@ typedef struct {
     int k;
     int rank;
     int depth;
-    int unused;} EdgesArgs;
+    int unused;
+} EdgesArgs;
 
 // The logits of a shortlist: a run of tokens from 0, and some listed ones.
 typedef struct {

@@ -9,6 +9,8 @@ constexpr int WARP = 32;
 
 DEVICE float minus_infinity() { return float_of(0xFF800000); }
 DEVICE int lane_id() { return threadIdx.x % WARP; }
+// The first of a thread's four, in a grid of (rows, runs of columns).
+DEVICE int own_column() { return 4 * (blockIdx.y * ROW_THREADS + threadIdx.x); }
 DEVICE int divide_up(int a, int b) { return (a + b - 1) / b; }
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 DEVICE float silu(float x) { return x / (1.0f + expf(-x)); }

@@ -57,6 +57,48 @@ KERNEL(take_notes, DeltaArgs, WARP, 1) {
     as<Floats4>(note + (s.channels + channel))[0] = sum;
 }
 
+// Four columns of the walk's output, and their gates.
+struct Gated {
+    Floats4 values, gates;
+};
+
+DEVICE Gated load_gated(const DeltaArgs& a, int row, int column) {
+    return {load_quad(a.out.values, a.out.columns, row, column), load_quad(a.gates, a.out.columns, row, column)};
+}
+
+// Normalises and gates heads in place. A whole warp calls this, each run of lanes with one head.
+DEVICE void store_gated(const DeltaArgs& a, int row, int column, Gated x, Floats4 gain) {
+    const int d = a.shape.value_dim;
+    float squares = 0.0f;
+    UNROLL for (int i = 0; i < 4; i++) squares = fmaf(x.values.at[i], x.values.at[i], squares);
+    NO_UNROLL for (int mask = 1; mask < d / 4; mask *= 2) squares += shuffle_xor(squares, mask);
+    const float scale = 1.0f / sqrtf(squares / (float)d + a.epsilon);
+    UNROLL for (int i = 0; i < 4; i++) {
+        x.values.at[i] = column < a.out.columns ? x.values.at[i] * scale * gain.at[i] * silu(x.gates.at[i]) : 0.0f;
+    }
+    store_activations(a.out, row, column, x.values);
+}
+
+// The last of a head's blocks to end its walk gates the head, which has 128 columns: a row for each warp.
+DEVICE void gate_if_last(const DeltaArgs& a, int head) {
+    const SegmentInfo segment = a.tables.segments[blockIdx.y];
+    const Floats4 gain = load_quad(a.gain, MOST_DIM, 0, 4 * lane_id());
+    const Ptr<u32> before = as<u32>(shared_memory());
+    constexpr int BLOCKS = MOST_DIM / DELTA_COLUMNS, WARPS = DELTA_COLUMNS * COLUMN_LANES / WARP;
+    sync_block();
+    if (threadIdx.x == 0) before[0] = arrive(a.arrivals + (blockIdx.y * a.shape.value_heads + head), BLOCKS);
+    sync_block();
+    if (before[0] != BLOCKS - 1) return;
+    const int column = head * MOST_DIM + 4 * lane_id(), end = segment.first_row + segment.width;
+    // A batch of loads shares one wait.
+    constexpr int BATCH = 4;
+    NO_UNROLL for (int first = segment.first_row + threadIdx.x / WARP; first < end; first += BATCH * WARPS) {
+        Gated batch[BATCH] = {};
+        UNROLL for (int k = 0; k < BATCH; k++) if (first + k * WARPS < end) batch[k] = load_gated(a, first + k * WARPS, column);
+        UNROLL for (int k = 0; k < BATCH; k++) if (first + k * WARPS < end) store_gated(a, first + k * WARPS, column, batch[k], gain);
+    }
+}
+
 // What a block needs of one node.
 struct Staged {
     Floats4 query[MOST_DIM / 4], key[MOST_DIM / 4];
@@ -144,6 +186,7 @@ KERNEL(walk_states, DeltaArgs, DELTA_COLUMNS * COLUMN_LANES, 1) {
             if (a.out.values && part == 0) a.out.values[(u64)row * a.out.columns + first_column + own] = output;
         }
     }
+    if (a.arrivals) gate_if_last(a, head);
     if (!run.keeps) return;
 
     UNROLL for (int j = 0; j < QUADS; j++) {
@@ -158,20 +201,11 @@ KERNEL(walk_states, DeltaArgs, DELTA_COLUMNS * COLUMN_LANES, 1) {
     }
 }
 
-// Normalises and gates each head of the output, in place. The grid is (rows, runs of 256 columns).
+// For passes whose walk leaves the gates out. The grid is (rows, runs of 256 columns).
 KERNEL(gate_heads, DeltaArgs, ROUNDED_STEP / 4, 1) {
     let_next_kernel_start();
-    const int row = blockIdx.x, column = blockIdx.y * ROUNDED_STEP + 4 * threadIdx.x, d = a.shape.value_dim;
-    const Floats4 gain = load_quad(a.gain, d, 0, column % d);
+    const int row = blockIdx.x, column = blockIdx.y * ROUNDED_STEP + 4 * threadIdx.x;
+    const Floats4 gain = load_quad(a.gain, a.shape.value_dim, 0, column % a.shape.value_dim);
     wait_for_earlier_kernels();
-    Floats4 quad = load_quad(a.out.values, a.out.columns, row, column);
-    const Floats4 gate = load_quad(a.gates, a.out.columns, row, column);
-    float squares = 0.0f;
-    UNROLL for (int i = 0; i < 4; i++) squares = fmaf(quad.at[i], quad.at[i], squares);
-    for (int mask = 1; mask < d / 4; mask *= 2) squares += shuffle_xor(squares, mask);
-    const float scale = 1.0f / sqrtf(squares / (float)d + a.epsilon);
-    UNROLL for (int i = 0; i < 4; i++) {
-        quad.at[i] = column < a.out.columns ? quad.at[i] * scale * gain.at[i] * silu(gate.at[i]) : 0.0f;
-    }
-    store_activations(a.out, row, column, quad);
+    store_gated(a, row, column, load_gated(a, row, column), gain);
 }

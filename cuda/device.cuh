@@ -64,6 +64,14 @@ DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value,
 DEVICE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
 DEVICE u32 fetch_and_increment(Ptr<u32> counter) { return atomicAdd(counter, 1); }
 
+// Counts one of `parties` in, and returns how many came before. The last leaves the counter at 0, and
+// sees what the others wrote before they came.
+DEVICE u32 arrive(Ptr<u32> counter, u32 parties) {
+    u32 before;
+    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(parties - 1) : "memory");
+    return before;
+}
+
 DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
 DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
 DEVICE u64 double_bits(double value) { return __double_as_longlong(value); }

@@ -4,7 +4,11 @@
 // warps of a split are a team, which shares its activations in shared memory. Rows are independent
 // columns of the tensor cores, and the splits follow from the shape, so width changes no bit.
 //
+// A prompt is bound by what its blocks copy from the second cache. So the wide kernel has twice the rows
+// and one large team, which takes the splits in turn and adds them up in the same order.
+//
 // The main loop reads only shared memory: on an H100 a plain load waits behind the copies in flight.
+#include "matmul_outputs.cuh"
 #include "weights.cuh"
 
 // Whether a format has registers to spare on every card.
@@ -93,75 +97,23 @@ DEVICE void add_floats(Floats4 (&sums)[GROUPS], Ptr<const u8> record, Ptr<const 
     }
 }
 
-// The matrix of a block, or in a gated block of its `member`, and the block's first tile there.
-struct Place {
-    MatmulPart part;
-    int first_tile;
-
-    DEVICE Place(const MatmulArgs& a, int member) : part(a.parts[0]) {
-        // Made afresh after the main loop, and `uniform` stops the compiler from keeping the first.
-        const int block = uniform(blockIdx.y);
-        UNROLL for (int i = 1; i < MOST_PARTS; i++) {
-            if (a.mode == MATMUL_GATE ? i == member / 2 : block >= a.parts[i].first_block) part = a.parts[i];
-        }
-        first_tile = (block - part.first_block) * (a.mode == MATMUL_GATE ? 2 : blockDim.y);
-    }
-};
-
-// Adds the splits in order, and writes the block's outputs.
-template <int GROUPS> DEVICE void finish(const MatmulArgs& a, const Floats4 (&sums)[GROUPS]) {
-    const Place place(a, threadIdx.y);
-    const MatmulPart& part = place.part;
-    const int first_output = place.first_tile * TILE_OUTPUTS;
-    constexpr int ROWS = GROUPS * GROUP_ROWS;
-    const int lane = threadIdx.x, split = threadIdx.z, splits = blockDim.z, tiles = blockDim.y;
-    // The padding spreads rows over the banks.
-    const int stride = tiles * TILE_OUTPUTS + 4;
-    Ptr<float> partials = as<float>(shared_memory());
-    sync_block();
-    UNROLL for (int k = 0; k < GROUPS; k++) {
-        UNROLL for (int i = 0; i < 4; i++) {
-            int row = k * GROUP_ROWS + lane % 4 * 2 + i % 2, output = threadIdx.y * TILE_OUTPUTS + i / 2 * 8 + lane / 4;
-            partials[(split * ROWS + row) * stride + output] = sums[k].at[i] * part.scale;
-        }
-    }
-    sync_block();
-    auto total = [&](int row, int output) {
-        Floats4 quad = as<Floats4>(partials + (row * stride + output))[0];
-        NO_UNROLL for (int later = 1; later < splits; later++) {
-            Floats4 more = as<Floats4>(partials + ((later * ROWS + row) * stride + output))[0];
-            UNROLL for (int i = 0; i < 4; i++) quad.at[i] += more.at[i];
-        }
-        return quad;
-    };
-
-    const int first_row = blockIdx.x * ROWS, rows = min(ROWS, a.rows - first_row);
-    if (a.mode == MATMUL_GATE) {
-        // A warp takes four rows. A lane past the last row repeats it.
-        NO_UNROLL for (int four = 4 * (split * tiles + threadIdx.y); four < rows; four += 4 * splits * tiles) {
-            int row = min(four + lane / 8, rows - 1), output = lane % 8 * 4;
-            Floats4 gate = total(row, output), quad = total(row, 2 * TILE_OUTPUTS + output);
-            UNROLL for (int i = 0; i < 4; i++) quad.at[i] *= silu(gate.at[i]);
-            store_activations(a.gated, first_row + row, first_output + output, quad);
-        }
-        return;
-    }
-    NO_UNROLL for (int row = split * 8 + lane / 4; row < rows; row += splits * 8) {
-        int output = threadIdx.y * TILE_OUTPUTS + lane % 4 * 4;
-        store_quad(part.out, part.outputs, first_row + row, first_output + output, total(row, output));
-    }
-}
-
 // The grid is (rows, outputs), so that blocks which read the same weights run together. A block is
-// (lanes, at least 3 tiles, splits). A gated block has two tiles of the gate and the same two of
-// the up matrix.
+// (lanes, at least 3 tiles, teams).
 template <class F, int GROUPS> DEVICE void matmul(const MatmulArgs& a) {
+    constexpr bool IS_WIDE = GROUPS == WIDE_GROUPS;
     if (a.order != ORDER_FIRST) let_next_kernel_start();
+    int expert = 0;
+    if (a.batches) {
+        wait_for_earlier_kernels();
+        const ExpertBatch batch = a.batches[blockIdx.x];
+        if (batch.rows == 0) return;
+        expert = batch.expert;
+    }
     const int lane = threadIdx.x, member = uniform(threadIdx.y), members = blockDim.y, split = uniform(threadIdx.z);
     const bool gated = a.mode == MATMUL_GATE;
     const Place place(a, member);
     const MatmulPart& part = place.part;
-    const int tile = place.first_tile + (gated ? member % 2 : member);
+    const int tile = place.first_tile + (gated ? member / 4 * 2 + member % 2 : member);
     const bool has_tile = tile * TILE_OUTPUTS < part.outputs;
     const int first_step = split * a.steps / (int)blockDim.z;
     const int steps = (split + 1) * a.steps / (int)blockDim.z - first_step;
@@ -175,7 +127,8 @@ template <class F, int GROUPS> DEVICE void matmul(const MatmulArgs& a) {
     const Ptr<u8> inputs = uniform_shared(shared_memory() + (F::CODEBOOK_BYTES + split * ring_bytes));
     const Ptr<u8> share = uniform_shared(inputs + first_line * LINE_BYTES) + lane * 16;
     const Ptr<u8> record = uniform_shared(inputs + (INPUT_BYTES + member * F::RECORD));
-    Ptr<const u8> weights = part.weights + (((u64)tile * a.steps + first_step) * F::RECORD + lane * 16);
+    const u64 stored_tile = (u64)expert * (part.outputs / TILE_OUTPUTS) + tile;
+    Ptr<const u8> weights = part.weights + ((stored_tile * a.steps + first_step) * F::RECORD + lane * 16);
     Ptr<const u8> x = a.x + ((u64)first_step * a.groups + blockIdx.x * GROUPS) * F::INPUT_BYTES;
     x = x + (first_line * LINE_BYTES + lane * 16);
     auto fetch_record = [&](int stage) {
@@ -186,7 +139,7 @@ template <class F, int GROUPS> DEVICE void matmul(const MatmulArgs& a) {
         weights = weights + F::RECORD;
     };
     auto fetch_inputs = [&](int stage) {
-        UNROLL for (int line = 0; 3 * line < INPUT_LINES; line++) {
+        UNROLL for (int line = 0; (IS_WIDE ? WIDE_TILES : 3) * line < INPUT_LINES; line++) {
             copy_if(line < lines, share + stage + line * LINE_BYTES, x + line * LINE_BYTES);
         }
         x = x + a.groups * F::INPUT_BYTES;
@@ -210,8 +163,12 @@ template <class F, int GROUPS> DEVICE void matmul(const MatmulArgs& a) {
         commit_copies();
     }
 
+    // The waits for the rows' scales, and for the old outputs, hide behind the first copies.
+    NO_UNROLL for (int k = split * members + member; a.norm.squares && k < GROUPS; k += warp_count()) {
+        const Floats4 scales = end_norm(a.norm, blockIdx.x * GROUPS + k);
+        if (lane < 2) as<Floats4>(shared_memory() + a.row_scales_at)[2 * k + lane] = scales;
+    }
     Floats4 sums[GROUPS] = {};
-    // Starting from the old outputs hides the wait for them behind the first copies.
     if (a.mode == MATMUL_ADD && split == 0) {
         UNROLL for (int k = 0; k < GROUPS; k++) {
             UNROLL for (int i = 0; i < 4; i++) {
@@ -222,6 +179,11 @@ template <class F, int GROUPS> DEVICE void matmul(const MatmulArgs& a) {
             }
         }
     }
+
+    // Minus zero changes no bit of what it is added to.
+    Floats4 totals[GROUPS];
+    UNROLL for (int i = 0; i < 4 * GROUPS; i++) totals[i / 4].at[i % 4] = -0.0f;
+    int splits_done = 0, split_end = a.steps / a.splits;
 
     int stage = 0, free_stage = ring_bytes - stage_bytes;
     NO_UNROLL for (int left = steps; left > 0; left--) {
@@ -237,10 +199,18 @@ template <class F, int GROUPS> DEVICE void matmul(const MatmulArgs& a) {
             if constexpr (F::IS_FLOAT) add_floats<F>(sums, record + stage, inputs + stage);
             else add_quantized<F>(sums, record + stage, inputs + stage, shared_memory());
         }
+        if (IS_WIDE && steps - left + 1 == split_end) {
+            UNROLL for (int i = 0; i < 4 * GROUPS; i++) {
+                totals[i / 4].at[i % 4] += sums[i / 4].at[i % 4] * part.scale;
+                sums[i / 4].at[i % 4] = 0.0f;
+            }
+            split_end = (++splits_done + 1) * a.steps / a.splits;
+        }
         free_stage = stage;
         stage = stage + stage_bytes == ring_bytes ? 0 : stage + stage_bytes;
     }
-    finish(a, sums);
+    if constexpr (IS_WIDE) finish(a, totals);
+    else finish(a, sums);
     // The next kernel waits only for this one.
     if (a.order == ORDER_BESIDE) wait_for_earlier_kernels();
 }
@@ -298,4 +268,20 @@ constexpr int MOST_THREADS = GROUPS > 2 ? 384 : F::CODEBOOK_BYTES > 0 || (GROUPS
 EXPANDED(FORMAT)
 #else
 EACH_FORMAT(KERNELS_FOR)
+#endif
+
+// Only the formats that make up the usual files have a wide kernel, as `WIDE_FORMATS` in matmul.rs says.
+#define WIDE_KERNEL_FOR(F) \
+    KERNEL(matmul_64_##F, MatmulArgs, WIDE_TILES * WARP, 1) { matmul<F, WIDE_GROUPS>(a); }
+#if !defined(FORMAT) || defined(IS_Q4_K)
+WIDE_KERNEL_FOR(Q4_K)
+#endif
+#if !defined(FORMAT) || defined(IS_Q5_K)
+WIDE_KERNEL_FOR(Q5_K)
+#endif
+#if !defined(FORMAT) || defined(IS_Q6_K)
+WIDE_KERNEL_FOR(Q6_K)
+#endif
+#if !defined(FORMAT) || defined(IS_IQ4_XS)
+WIDE_KERNEL_FOR(IQ4_XS)
 #endif

@@ -1,8 +1,6 @@
 // Operations on rows of activations. The grid is (rows, runs of columns), and a thread takes four
 // columns. Those whose result feeds a matmul round it too, which saves a launch.
-#include "activations.cuh"
-
-DEVICE int own_column() { return 4 * (blockIdx.y * ROW_THREADS + threadIdx.x); }
+#include "deferred_norm.cuh"
 
 // Copies a multiple of 16 bytes. As a kernel, a copy from the host keeps a graph on one engine.
 KERNEL(copy_bytes, CopyArgs, ROW_THREADS, 1) {
@@ -50,6 +48,7 @@ KERNEL(rms_norm, NormArgs, ROW_THREADS, 1) {
     let_next_kernel_start();
     const int row = blockIdx.x, columns = a.out.columns, column = own_column();
     const Floats4 gain = load_quad(a.gain, columns, 0, column);
+    const Floats4 next_gain = a.next.gain ? load_quad(a.next.gain, columns, 0, column) : Floats4{};
     wait_for_earlier_kernels();
     Floats4 quad = load_quad(a.x, columns, row, column), before = {};
     if (a.adds) before = load_quad(a.out.values, columns, row, column);
@@ -74,6 +73,7 @@ KERNEL(rms_norm, NormArgs, ROW_THREADS, 1) {
     float scale = 1.0f / sqrtf(reduce_block(squares, Sum()) / (float)columns + a.epsilon);
     UNROLL for (int i = 0; i < 4; i++) quad.at[i] = before.at[i] + quad.at[i] * scale * gain.at[i];
     store_activations(a.out, row, column, quad);
+    if (a.next.gain) start_norm(a.next, row, column, quad, next_gain);
 }
 
 // The mean comes off before squaring, since a large one would swamp the variance.

@@ -11,10 +11,12 @@
 mod abilities;
 mod attention;
 mod drafters;
+mod experts;
 mod fixtures;
 mod matmul;
 mod models;
 mod recurrent;
+mod residual;
 mod rows;
 mod stored;
 mod values;
@@ -40,6 +42,9 @@ pub fn checks<B: Backend>() -> Vec<Check<B>> {
         ("matmul is exact at the extremes", matmul::cannot_overflow),
         ("matmul is width-invariant", matmul::is_width_invariant),
         ("a shortlist scores its tokens as the whole head does", matmul::shortlists_agree),
+        ("a norm follows an addition, at any width", residual::norms_follow_additions),
+        ("experts agree with the reference", experts::agree),
+        ("experts are width-invariant", experts::are_width_invariant),
         ("attention agrees with the reference", attention::agrees),
         ("a wide block attends as the reference does", attention::wide_blocks_agree),
         ("a tree attends as plain decoding does", attention::trees_match_plain_decoding),

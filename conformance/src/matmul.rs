@@ -7,20 +7,20 @@ use blockdraft_verify::Shortlist;
 use crate::values::{assert_close, bits, random_floats};
 use crate::{buffer, random_buffer};
 
+/// One that leaves its inputs' size about as it is.
+pub(crate) fn random_matrix(seed: u64, format: Format, outputs: usize, inputs: usize) -> Encoded {
+    // NVFP4 comes with a scale for the whole matrix.
+    let scale = if format == Format::NVFP4 { 0.003 } else { 1.0 };
+    let weights = random_floats(seed, outputs * inputs).into_iter();
+    let weights = Vec::from_iter(weights.map(|weight| weight / (inputs as f32).sqrt() / scale));
+    Encoded::from_floats(format, &weights, inputs).with_scale(scale)
+}
+
 /// Two matrices of one shape; the second is in another format, as files mix them.
 fn matrices(format: Format, outputs: usize, inputs: usize) -> [Encoded; 2] {
     let other = if format == Format::Q8_0 { Format::Q4_1 } else { Format::Q8_0 };
     let other = if inputs.is_multiple_of(32) { other } else { format };
-    [(format, 1), (other, 2)].map(|(format, seed)| {
-        let weights: Vec<f32> = random_floats(seed, outputs * inputs)
-            .iter()
-            .map(|w| w / (inputs as f32).sqrt())
-            .collect();
-        // NVFP4 comes with a scale for the whole matrix.
-        let scale = if format == Format::NVFP4 { 0.003 } else { 1.0 };
-        let weights = Vec::from_iter(weights.iter().map(|weight| weight / scale));
-        Encoded::from_floats(format, &weights, inputs).with_scale(scale)
-    })
+    [(format, 1), (other, 2)].map(|(format, seed)| random_matrix(seed, format, outputs, inputs))
 }
 
 /// For each set of rows, the results of the first matrix, the second, the sum and the gate.

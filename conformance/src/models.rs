@@ -36,6 +36,9 @@ pub(crate) fn targets_match_goldens<B: Backend>(b: &mut B) {
         ("mistral", &[""]),
         ("ministral", &[""]),
         ("ministral3", &["", "model.gguf"]),
+        ("granitemoe", &["", "model.gguf"]),
+        ("qwen3moe", &["", "model.gguf"]),
+        ("qwen35moe", &["", "model.gguf"]),
     ] {
         let golden = Tensors::golden(folder);
         let prompt = Tree::chain(&golden.ids("input_ids"));
@@ -119,6 +122,8 @@ pub(crate) fn speculation_changes_no_bit<B: Backend>(b: &mut B) {
         ("mistral", Format::Q8_0, KvFormat::F16, 70),
         // Some trees hold rows from before and after the position where queries start to grow.
         ("ministral3", Format::Q8_0, KvFormat::F16, 3),
+        ("granitemoe", Format::Q4_0, KvFormat::F16, 40),
+        ("qwen35moe", Format::Q8_0, KvFormat::F16, 2),
     ] {
         if !runs_on(b, name) {
             continue;

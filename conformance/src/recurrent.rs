@@ -115,9 +115,9 @@ fn run<B: Backend>(b: &mut B, shape: StateShape, context: &[u32], tree: &Tree) -
 
 pub(crate) fn agrees<B: Backend>(b: &mut B) {
     let mut rng = fastrand::Rng::with_seed(9);
-    // The fixture's heads, and those of the 27B model.
+    // The fixture's heads, and those of the 27B model, after a text too long for a backend's narrow path.
     for (keys, values, taps, context) in
-        [([2, 16], [6, 16], 4, 1), ([2, 128], [4, 128], 4, 19), ([1, 40], [1, 32], 2, 5)]
+        [([2, 16], [6, 16], 4, 1), ([2, 128], [4, 128], 4, 47), ([1, 40], [1, 32], 2, 5)]
     {
         let mut shape = StateShape::new(keys, values, taps);
         (shape.layers, shape.takes_turns) = (2, context > 10);

@@ -1,6 +1,8 @@
 //! Making values, and comparing them.
 
+use std::collections::HashMap;
 use std::fmt::Display;
+use std::ops::Range;
 
 /// Seeded values from -1 to 1.
 pub(crate) fn random_floats(seed: u64, len: usize) -> Vec<f32> {
@@ -10,6 +12,24 @@ pub(crate) fn random_floats(seed: u64, len: usize) -> Vec<f32> {
 
 pub(crate) fn bits(values: &[f32]) -> Vec<u32> {
     values.iter().map(|value| value.to_bits()).collect()
+}
+
+/// Asserts that a row has the same bits in every run of rows that holds it. Each run has `N` results.
+#[track_caller]
+pub(crate) fn assert_rows_alike<const N: usize>(
+    runs: &[Range<usize>],
+    results: &[[Vec<f32>; N]],
+    case: impl Display,
+) {
+    let mut seen = HashMap::new();
+    for (run, results) in runs.iter().zip(results) {
+        for (part, values) in results.iter().enumerate() {
+            for (row, own) in run.clone().zip(values.chunks(values.len() / run.len()).map(bits)) {
+                let first = seen.entry((row, part)).or_insert_with(|| own.clone());
+                assert!(*first == own, "{case}: row {row} of result {part} differs in {run:?}");
+            }
+        }
+    }
 }
 
 #[track_caller]

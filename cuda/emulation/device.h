@@ -76,6 +76,11 @@ inline u32 vote(bool yes) { return collective(emulated::Wait::VOTE, yes).at[0]; 
 inline u32 shuffle(u32 value, int lane) { return collective(emulated::Wait::SHUFFLE, value, lane).at[0]; }
 inline u32 shuffle_xor(u32 value, int mask) { return shuffle(value, (threadIdx.x ^ mask) % 32); }
 inline u32 fetch_and_increment(Ptr<u32> counter) { return counter[0]++; }
+inline u32 arrive(Ptr<u32> counter, u32 parties) {
+    const u32 before = counter[0];
+    counter[0] = before >= parties - 1 ? 0 : before + 1;
+    return before;
+}
 
 template <class To, class From> To same_bits(From from) {
     To to;

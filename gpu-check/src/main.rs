@@ -48,7 +48,7 @@ struct Args {
     #[arg(long, value_name = "N,..", value_delimiter = ',', default_value = "512,32768,131072")]
     depths: Vec<usize>,
     /// The architectures to time steps of.
-    #[arg(long, value_delimiter = ',', default_value = "qwen3.8-27b,glimmer-30b")]
+    #[arg(long, value_delimiter = ',', default_value = "qwen3.8-27b,glimmer-30b,qwen3.5-35b-a3b")]
     models: Vec<RealModel>,
     /// The formats of the model's matrices, or mixes as in published files: q4_k_m and ud-q4_k_m.
     #[arg(long, value_delimiter = ',', default_value = "q4_k_m")]
@@ -194,6 +194,28 @@ fn run(args: &Args) -> Result<()> {
 
 fn main() -> Result<()> {
     run(&Args::parse())
+}
+
+#[cfg(all(test, feature = "emulated"))]
+#[test]
+fn a_pass_of_qwens_64_layers_has_under_420_launches() {
+    use blockdraft_runtime::{Checkpoint, Engine, Format, Pass};
+
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("target.gguf");
+    let [few, more] = [4, 8].map(|layers| {
+        RealModel::Qwen
+            .target(Sizes { layers, ..Sizes::TINY }, Format::Q4_K.into())
+            .write(&path)
+            .unwrap();
+        let target = Checkpoint::open(&path).unwrap();
+        let mut engine =
+            Engine::builder(&target).device(Device::CudaEmulated).context(64).build().unwrap();
+        let rows = engine.profile(Pass::Verify(2), 1).unwrap().rows();
+        rows.iter().map(|row| row.1 as u64).sum::<u64>()
+    });
+    let launches = few + 15 * (more - few);
+    assert!(launches < 420, "{launches}");
 }
 
 #[cfg(all(test, feature = "emulated"))]

@@ -43,8 +43,11 @@ impl Quantizer {
             (Mix::Uniform(format), _) if format.is_float() || format == Q8_0 => format,
             _ if name == "output.weight" => Q6_K,
             (Mix::Uniform(format), _) => format,
-            (Mix::Q4KM, Some((layer, "attn_v.weight" | "attn_qkv.weight" | "ffn_down.weight")))
-                if self.is_sensitive(layer) =>
+            (Mix::Q4KM, Some((layer, kind)))
+                if self.is_sensitive(layer)
+                    && ["attn_v.", "attn_qkv.", "ffn_down"]
+                        .iter()
+                        .any(|own| kind.starts_with(own)) =>
             {
                 Q6_K
             }

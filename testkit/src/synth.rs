@@ -23,7 +23,7 @@ pub struct Sizes {
     pub layers: usize,
     /// The residual's width.
     pub hidden: usize,
-    /// The MLP's width.
+    /// The width of the MLP, or of an expert.
     pub mlp: usize,
     /// Query heads, KV heads, and the channels of each.
     pub heads: [usize; 3],
@@ -38,17 +38,20 @@ pub enum RealModel {
     Qwen,
     /// Muse Glimmer 30B.
     Glimmer,
+    /// Qwen3.5-35B-A3B.
+    QwenMixture,
 }
 
 impl RealModel {
-    /// Both of them.
-    pub const ALL: [RealModel; 2] = [RealModel::Qwen, RealModel::Glimmer];
+    /// All of them.
+    pub const ALL: [RealModel; 3] = [RealModel::Qwen, RealModel::Glimmer, RealModel::QwenMixture];
 
     /// The name that commands take.
     pub fn name(self) -> &'static str {
         match self {
             RealModel::Qwen => "qwen3.8-27b",
             RealModel::Glimmer => "glimmer-30b",
+            RealModel::QwenMixture => "qwen3.5-35b-a3b",
         }
     }
 
@@ -61,20 +64,34 @@ impl RealModel {
             RealModel::Glimmer => {
                 Sizes { layers: 52, hidden: 6656, mlp: 19_968, heads: [32, 2, 128], vocab: 202_048 }
             }
+            RealModel::QwenMixture => {
+                Sizes { layers: 40, hidden: 2048, mlp: 512, heads: [16, 2, 256], vocab: 248_320 }
+            }
         }
     }
 
     /// A file of its architecture, whose matrices have the formats of `mix`.
     pub fn target(self, sizes: Sizes, mix: Mix) -> Synthetic {
         match self {
-            RealModel::Qwen => Synthetic::qwen35(sizes, mix),
+            RealModel::Qwen => Synthetic::qwen35(sizes, None, mix),
+            RealModel::QwenMixture => {
+                // 8 of 256 at its published size.
+                Synthetic::qwen35(sizes, Some([sizes.hidden / 8, (sizes.hidden / 256).max(2)]), mix)
+            }
             RealModel::Glimmer => Synthetic::glimmer(sizes, mix),
         }
     }
 
-    /// A DFlash2 drafter for that file, of the published one's shape.
+    /// A DFlash2 drafter for that file, of the published one's shape. The mixture's has Qwen3.8's layers
+    /// and block, with an MLP three times as wide as the residual.
     pub fn drafter(self, sizes: Sizes, mix: Mix) -> Synthetic {
-        Synthetic::dflash2(sizes, if self == RealModel::Qwen { 8 } else { 16 }, mix)
+        match self {
+            RealModel::Qwen => Synthetic::dflash2(sizes, 8, mix),
+            RealModel::Glimmer => Synthetic::dflash2(sizes, 16, mix),
+            RealModel::QwenMixture => {
+                Synthetic::dflash2(Sizes { mlp: 3 * sizes.hidden, ..sizes }, 8, mix)
+            }
+        }
     }
 }
 
@@ -83,7 +100,7 @@ impl std::str::FromStr for RealModel {
 
     fn from_str(name: &str) -> Result<Self, String> {
         let found = Self::ALL.into_iter().find(|model| model.name() == name);
-        found.ok_or_else(|| format!("the models are {}", Self::ALL.map(Self::name).join(" and ")))
+        found.ok_or_else(|| format!("the models are {}", Self::ALL.map(Self::name).join(", ")))
     }
 }
 
@@ -91,6 +108,12 @@ impl Sizes {
     /// The smallest that every format fits.
     pub const TINY: Sizes =
         Sizes { layers: 4, hidden: 256, mlp: 256, heads: [4, 2, 64], vocab: 512 };
+
+    /// Each one's name, outputs and inputs.
+    fn mlp_matrices(self) -> [(&'static str, usize, usize); 3] {
+        let Sizes { hidden, mlp, .. } = self;
+        [("gate", mlp, hidden), ("up", mlp, hidden), ("down", hidden, mlp)]
+    }
 }
 
 /// A file to be written.
@@ -99,14 +122,21 @@ pub struct Synthetic {
     keys: GgufWriter,
     quantizer: Quantizer,
     tensors: Vec<(String, Format, Vec<usize>)>,
+    /// The matrices of a stack that one row goes through.
+    chosen: usize,
 }
 
 impl Synthetic {
-    fn qwen35(sizes: Sizes, mix: Mix) -> Synthetic {
-        let (hidden, [heads, _, d], key_heads) =
-            (sizes.hidden, sizes.heads, (sizes.hidden / 320).max(2));
-        let (value_heads, channels) = (3 * key_heads, 5 * 128 * key_heads);
-        let mut file = (Synthetic::new("qwen35", sizes, mix).with_tables(sizes))
+    /// `experts` are how many there are, and how many a row goes through.
+    fn qwen35(sizes: Sizes, experts: Option<[usize; 2]>, mix: Mix) -> Synthetic {
+        let (hidden, [heads, _, d]) = (sizes.hidden, sizes.heads);
+        let (architecture, key_heads, sharers) = match experts {
+            None => ("qwen35", (hidden / 320).max(2), 3),
+            Some(_) => ("qwen35moe", hidden / 128, 2),
+        };
+        let value_heads = sharers * key_heads;
+        let channels = 128 * (2 * key_heads + value_heads);
+        let mut file = (Synthetic::new(architecture, sizes, mix).with_tables(sizes))
             .numbers(&[
                 ("ssm.conv_kernel", 4),
                 ("ssm.state_size", 128),
@@ -116,11 +146,24 @@ impl Synthetic {
             .numbers(&[("full_attention_interval", 4), ("rope.dimension_count", d / 4)]);
         let sections =
             [d / 8 - 2 * (d / 24), d / 24, d / 24, 0].map(|pairs| (pairs as u32).to_le_bytes());
-        file.keys =
-            file.keys.array("qwen35.rope.dimension_sections", 5, 4, sections.as_flattened());
+        let key = format!("{architecture}.rope.dimension_sections");
+        file.keys = file.keys.array(&key, 5, 4, sections.as_flattened());
+        if let Some([count, chosen]) = experts {
+            file.chosen = chosen;
+            file = file.numbers(&[
+                ("expert_count", count),
+                ("expert_used_count", chosen),
+                ("expert_feed_forward_length", sizes.mlp),
+                ("expert_shared_feed_forward_length", sizes.mlp),
+            ]);
+        }
         for layer in 0..sizes.layers {
             let name = |name: &str| format!("blk.{layer}.{name}");
-            file.add_mlp(layer, sizes, &["attn_norm", "post_attention_norm"]);
+            file.add_norms(layer, hidden, &["attn_norm", "post_attention_norm"]);
+            match experts {
+                None => file.add_mlp(layer, sizes, ""),
+                Some([count, _]) => file.add_experts(layer, sizes, count),
+            }
             if layer % 4 == 3 {
                 file.add_attention(layer, sizes, 2 * heads);
                 continue;
@@ -147,11 +190,9 @@ impl Synthetic {
             .numbers(&[("attention.sliding_window", 2048), ("attention.sliding_window_pattern", 4)])
             .floats(&[("logit_scale", 0.196), ("final_logit_softcapping", 20.0)]);
         for layer in 0..sizes.layers {
-            file.add_mlp(
-                layer,
-                sizes,
-                &["attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"],
-            );
+            let norms = ["attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"];
+            file.add_norms(layer, sizes.hidden, &norms);
+            file.add_mlp(layer, sizes, "");
             file.add_attention(layer, sizes, sizes.heads[0]);
             file.matrix(
                 &format!("blk.{layer}.attn_gate.weight"),
@@ -174,6 +215,7 @@ impl Synthetic {
             keys,
             quantizer: Quantizer::new(mix, layers),
             tensors: Vec::new(),
+            chosen: 0,
         }
         .numbers(&[
             ("block_count", layers),
@@ -233,7 +275,8 @@ impl Synthetic {
         file.matrix("selector_predecessor.weight", target.vocab, rank);
         file.matrix("selector_successor.weight", target.vocab, rank);
         for layer in 0..layers {
-            file.add_mlp(layer, sizes, &["attn_norm", "ffn_norm"]);
+            file.add_norms(layer, hidden, &["attn_norm", "ffn_norm"]);
+            file.add_mlp(layer, sizes, "");
             file.add_attention(layer, sizes, heads[0]);
             for side in ["attn", "ffn"] {
                 file.vector(&format!("blk.{layer}.{side}_conv_base"), &[2, 2, hidden]);
@@ -251,6 +294,7 @@ impl Synthetic {
             keys,
             quantizer: Quantizer::new(mix, sizes.layers),
             tensors: Vec::new(),
+            chosen: 0,
         }
         .numbers(&[("block_count", sizes.layers), ("context_length", 262_144)])
         .numbers(&[("embedding_length", sizes.hidden), ("feed_forward_length", sizes.mlp)])
@@ -303,13 +347,24 @@ impl Synthetic {
         self.tensors.push((name.to_owned(), F32, shape.to_vec()));
     }
 
-    /// Adds the layer's `norms` too.
-    fn add_mlp(&mut self, layer: usize, Sizes { hidden, mlp, .. }: Sizes, norms: &[&str]) {
+    fn add_norms(&mut self, layer: usize, hidden: usize, norms: &[&str]) {
         norms.iter().for_each(|norm| self.vector(&format!("blk.{layer}.{norm}.weight"), &[hidden]));
-        for (name, outputs, inputs) in
-            [("gate", mlp, hidden), ("up", mlp, hidden), ("down", hidden, mlp)]
-        {
-            self.matrix(&format!("blk.{layer}.ffn_{name}.weight"), outputs, inputs);
+    }
+
+    fn add_mlp(&mut self, layer: usize, sizes: Sizes, ending: &str) {
+        for (name, outputs, inputs) in sizes.mlp_matrices() {
+            self.matrix(&format!("blk.{layer}.ffn_{name}{ending}.weight"), outputs, inputs);
+        }
+    }
+
+    fn add_experts(&mut self, layer: usize, sizes: Sizes, count: usize) {
+        self.vector(&format!("blk.{layer}.ffn_gate_inp.weight"), &[count, sizes.hidden]);
+        self.vector(&format!("blk.{layer}.ffn_gate_inp_shexp.weight"), &[sizes.hidden]);
+        self.add_mlp(layer, sizes, "_shexp");
+        for (name, outputs, inputs) in sizes.mlp_matrices() {
+            let name = format!("blk.{layer}.ffn_{name}_exps.weight");
+            let format = self.quantizer.format(&name, count * outputs * inputs);
+            self.tensors.push((name, format, vec![count, outputs, inputs]));
         }
     }
 
@@ -325,10 +380,14 @@ impl Synthetic {
             .for_each(|name| self.vector(&format!("blk.{layer}.attn_{name}_norm.weight"), &[d]));
     }
 
-    /// The bytes of the tensors that a pass reads whole, which is all but the embedding.
+    /// The bytes that a pass of one row reads: all but the embedding and the experts that it leaves out.
     pub fn pass_bytes(&self) -> usize {
         let read = self.tensors.iter().filter(|(name, ..)| name != "token_embd.weight");
-        read.map(|(_, format, shape)| format.packed_bytes_for(shape.iter().product())).sum()
+        let weights = |name: &str, shape: &[usize]| match name.ends_with("_exps.weight") {
+            true => self.chosen * shape[1] * shape[2],
+            false => shape.iter().product(),
+        };
+        read.map(|(name, format, shape)| format.packed_bytes_for(weights(name, shape))).sum()
     }
 
     /// Writes the file.

@@ -7,8 +7,8 @@ use blockdraft_verify::{Lattice, Sampler, Shortlist, Step, Tree};
 use crate::reference::math::silu;
 use crate::round_trip::{self, change, fetch, fetch_norm, products, set};
 use crate::{
-    Activation, BackendError, Convolution, DeltaNet, Heads, KvShape, Layout, Mask, Norm, Profile,
-    Reference, Result, Rotation, Selector, StateShape, Usage,
+    Activation, Addend, BackendError, Convolution, DeltaNet, Heads, KvShape, Layout, Mask, Mixture,
+    Norm, Profile, Reference, Result, Rotation, Selector, StateShape, Usage,
 };
 
 /// A device, and the operations that models are written in.
@@ -190,6 +190,23 @@ pub trait Backend: Sized + Send + 'static {
         let [gates, mut ups] = products(self, x, [gate, up])?;
         ups.combine(&gates, |up, gate| up * silu(gate));
         self.write(out, &ups.rows.concat(), ups.columns)
+    }
+    /// Adds what each row's experts make of it to `sum`.
+    fn add_experts(&mut self, sum: &mut Self::Buffer, mixture: Mixture<'_, Self>) -> Result<()> {
+        round_trip::add_experts(self, sum, mixture)
+    }
+    /// Adds to `sum`, and then sets `out` to its [`rms_norm`](Self::rms_norm). A backend may leave the
+    /// end of that norm to its readers, so `out` serves only as the `x` of [`project`](Self::project),
+    /// [`project_gated`](Self::project_gated) and a [`Mixture`].
+    fn add_and_norm(
+        &mut self,
+        sum: &mut Self::Buffer,
+        addend: Addend<'_, Self>,
+        out: &mut Self::Buffer,
+        norm: &Norm<Self>,
+    ) -> Result<()> {
+        addend.add_to(self, sum)?;
+        self.rms_norm(out, sum, norm)
     }
 
     /// For each row, the cosines and then the sines of its position times each frequency.

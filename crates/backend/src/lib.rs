@@ -10,8 +10,10 @@
 
 #![forbid(unsafe_code)]
 
+mod addend;
 mod backend;
 mod error;
+mod experts;
 mod layout;
 mod paged;
 mod profile;
@@ -22,10 +24,12 @@ mod shapes;
 mod stored;
 mod usage;
 
+pub use addend::Addend;
 pub use backend::Backend;
 pub use blockdraft_kv::{Move, PAGE_LEN};
 pub use blockdraft_quant::MatrixSource;
 pub use error::{BackendError, Result};
+pub use experts::{Experts, Mixture, Routing, Stack};
 pub use layout::{Layout, Segment};
 pub use paged::Paged;
 pub use profile::Profile;

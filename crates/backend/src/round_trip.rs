@@ -5,8 +5,10 @@ use std::collections::HashMap;
 
 use blockdraft_verify::{Lattice, Tree};
 
-use crate::reference::{Buffer, lattice};
-use crate::{Backend, KvFormat, KvShape, Layout, Norm, Paged, Reference, Result, Selector};
+use crate::reference::{Buffer, experts, lattice};
+use crate::{
+    Backend, KvFormat, KvShape, Layout, Mixture, Norm, Paged, Reference, Result, Selector,
+};
 
 pub(crate) fn fetch<B: Backend>(b: &mut B, x: &B::Buffer) -> Result<Buffer> {
     match b.shape_of(x) {
@@ -54,6 +56,26 @@ pub(crate) fn products<B: Backend, const N: usize>(
         *product = fetch(b, output)?;
     }
     Ok(products)
+}
+
+/// Only `project` multiplies, so each row goes through whole stacks.
+pub(crate) fn add_experts<B: Backend>(
+    b: &mut B,
+    sum: &mut B::Buffer,
+    Mixture { experts: all, x, scores, shared }: Mixture<'_, B>,
+) -> Result<()> {
+    let (mut total, x, scores) = (fetch(b, sum)?, fetch(b, x)?, fetch(b, scores)?);
+    let shared = shared.map(|shared| fetch(b, shared)).transpose()?;
+    let mut input = B::Buffer::default();
+    experts::add(&mut total, [&x, &scores], shared.as_ref(), all.routing, |stack, expert, row| {
+        let stack = [&all.gate, &all.up, &all.down][stack];
+        b.write(&mut input, row, row.len())?;
+        let [product] = products(b, &input, [&stack.matrix])?;
+        let outputs = product.columns / all.routing.experts;
+        let scale = b.read_vector(&stack.scales)?[expert];
+        Ok(product.rows[0][expert * outputs..][..outputs].iter().map(|own| scale * own).collect())
+    })?;
+    b.write(sum, &total.rows.concat(), total.columns)
 }
 
 pub(crate) fn lattices<B: Backend>(

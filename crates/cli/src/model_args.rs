@@ -24,7 +24,8 @@ pub(crate) struct ModelArgs {
     #[arg(long, value_name = "MODEL", default_value = bundled::TARGET)]
     model: String,
     /// auto (the best at hand or on the hub, with lookup), none, lookup, mtp, bundled, a path or a hub id. Repeat
-    /// it, or write NAME+lookup, to add lookup to a drafter [default: auto]
+    /// it, or write NAME+lookup, to add lookup to a drafter. Given two, as in auto+mtp, it uses the faster at each
+    /// length of context [default: auto]
     #[arg(long, value_name = "DRAFTER")]
     draft: Vec<String>,
     /// The vision tower of a GGUF model, loaded only to serve or for --image [default: a
@@ -192,7 +193,7 @@ impl ModelArgs {
             note(format_args!("note: {saving}"));
         }
         let neural = files.drafters.neural.as_ref();
-        let is_bundled = neural.is_some_and(|drafter| drafter.name == bundled::NAME);
+        let is_bundled = files.drafters.names().iter().any(|name| name == bundled::NAME);
         if is_bundled && !bundled::was_trained_for(&files.target)? {
             note(format_args!(
                 "warning: the bundled drafter was trained for {}, and may guess badly here",

@@ -89,7 +89,7 @@ fn speculation_that_cannot_run_is_an_error() {
         ("--draft drafters/dflash2", "num_target_layers"),
         ("--draft missing.gguf", "missing.gguf"),
         ("--draft mtp", "no MTP head"),
-        ("--draft llama --draft mtp", "only one drafter"),
+        ("--draft llama --draft qwen3+mtp", "at most two drafters"),
     ] {
         blockdraft(&format!("generate --model llama --prompt hi {flags}")).fails(1, &[cause]);
     }

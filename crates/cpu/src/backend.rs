@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use blockdraft_backend::{
-    Activation, Backend, BackendError, Convolution, DeltaNet, Heads, KvShape, Layout, Mask, Norm,
-    Profile, Result, Rotation, Selector, StateShape, Usage,
+    Activation, Addend, Backend, BackendError, Convolution, DeltaNet, Heads, KvShape, Layout, Mask,
+    Mixture, Norm, Profile, Result, Rotation, Selector, StateShape, Usage,
 };
 use blockdraft_kv::Move;
 use blockdraft_parallel::{Isa, ThreadPool, vectorize};
@@ -15,7 +15,7 @@ use crate::attention::{Attention, Partials};
 use crate::buffer::Buffer;
 use crate::cache::{Kv, Side};
 use crate::delta_net::State;
-use crate::{light, rows, select};
+use crate::{experts, light, rows, select};
 
 /// Values that are worth a task of their own in an operation along rows.
 const VALUES_PER_TASK: usize = 1 << 13;
@@ -27,6 +27,7 @@ pub struct Cpu {
     arena: Arena,
     matmul: Matmul,
     partials: Partials,
+    mixtures: experts::Scratch,
     profile: Option<Profile>,
 }
 
@@ -46,6 +47,7 @@ impl Cpu {
             arena: Arena::new(),
             matmul: Matmul::new(isa),
             partials: Partials::default(),
+            mixtures: experts::Scratch::default(),
             profile: None,
         }
     }
@@ -235,6 +237,23 @@ impl Backend for Cpu {
         self.timed("project_gated", |cpu| {
             cpu.matmul.multiply_gated(&cpu.pool, x.values(), gate, up, out)
         })
+    }
+
+    fn add_experts(&mut self, sum: &mut Buffer, mixture: Mixture<'_, Self>) -> Result<()> {
+        self.timed("add_experts", |cpu| {
+            experts::add((cpu.isa, &cpu.pool, &mut cpu.matmul), &mut cpu.mixtures, sum, mixture)
+        })
+    }
+
+    fn add_and_norm(
+        &mut self,
+        sum: &mut Buffer,
+        addend: Addend<'_, Self>,
+        out: &mut Buffer,
+        norm: &Norm<Self>,
+    ) -> Result<()> {
+        addend.add_to(self, sum)?;
+        self.rms_norm(out, sum, norm)
     }
 
     fn rope_angles(

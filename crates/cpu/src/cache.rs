@@ -12,16 +12,11 @@ use std::ops::Range;
 use blockdraft_backend::{BackendError, KvFormat, KvShape, Result};
 use blockdraft_kv::{Move, PAGE_LEN};
 use blockdraft_parallel::{Floats, Ints, LANES, Simd, prefetch};
-use blockdraft_quant::Format;
-use bytemuck::{Pod, Zeroable};
+use blockdraft_quant::{Arena, Format, Region};
 use half::f16;
 
 /// Channels that share a scale.
 const GROUP: usize = 32;
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-pub(crate) struct Line([u8; 64]);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Side {
@@ -31,7 +26,9 @@ pub(crate) enum Side {
 
 pub struct Kv {
     pub(crate) shape: KvShape,
-    pages: Vec<Vec<Line>>,
+    pages: Vec<Region>,
+    /// A plane is about a small page of memory, so with those each would cost a miss of the TLB.
+    arena: Arena,
 }
 
 impl Kv {
@@ -41,13 +38,13 @@ impl Kv {
                 format!("heads of size {}, which is not a multiple of {LANES}", shape.head_dim);
             return Err(BackendError::Unsupported { backend: "cpu", what });
         }
-        Ok(Kv { shape, pages: Vec::new() })
+        Ok(Kv { shape, pages: Vec::new(), arena: Arena::new() })
     }
 
     pub(crate) fn grow(&mut self, pages: usize) -> Result<()> {
-        let lines = PAGE_LEN * self.shape.slot_bytes() / size_of::<Line>();
+        let bytes = PAGE_LEN * self.shape.slot_bytes();
         while self.pages.len() < pages {
-            let page = bytemuck::try_zeroed_vec(lines).map_err(|()| BackendError::Memory {
+            let page = self.arena.allocate(bytes).map_err(|_| BackendError::Memory {
                 purpose: "the KV cache",
                 cause: format!(
                     "the system refused more after {} positions",
@@ -73,7 +70,7 @@ impl Kv {
         assert_eq!(row.len(), heads * head_dim, "a row of keys or values");
         for (head, values) in row.chunks_exact(head_dim).enumerate() {
             let range = self.plane_range(layer * heads + head, side);
-            let plane = &mut bytemuck::cast_slice_mut(&mut self.pages[slot / PAGE_LEN])[range];
+            let plane = &mut self.pages[slot / PAGE_LEN][range];
             for (group, values) in values.chunks(GROUP).enumerate() {
                 if format == KvFormat::Q4_0 {
                     store_nibbles(plane, (head_dim, side, slot), group, values);
@@ -115,7 +112,7 @@ impl Kv {
 
     /// The bytes of one plane. `head` counts through the layers.
     pub(crate) fn plane(&self, page: u32, head: usize, side: Side) -> &[u8] {
-        &bytemuck::cast_slice(&self.pages[page as usize])[self.plane_range(head, side)]
+        &self.pages[page as usize][self.plane_range(head, side)]
     }
 
     /// Widens a plane's vectors into `out`, while fetching the plane that will be needed `next`.
@@ -164,12 +161,12 @@ impl Kv {
     }
 
     pub(crate) fn read_page(&self, page: u32) -> Vec<u8> {
-        bytemuck::cast_slice(&self.pages[page as usize]).to_vec()
+        self.pages[page as usize].to_vec()
     }
 
     pub(crate) fn write_page(&mut self, page: u32, bytes: &[u8]) -> Result<()> {
         self.grow(page as usize + 1)?;
-        bytemuck::cast_slice_mut(&mut self.pages[page as usize]).copy_from_slice(bytes);
+        self.pages[page as usize].copy_from_slice(bytes);
         Ok(())
     }
 
@@ -225,8 +222,8 @@ impl Kv {
     }
 }
 
-fn cells(page: &mut [impl bytemuck::Pod]) -> &[Cell<u8>] {
-    Cell::from_mut(bytemuck::cast_slice_mut::<_, u8>(page)).as_slice_of_cells()
+fn cells(page: &mut [u8]) -> &[Cell<u8>] {
+    Cell::from_mut(page).as_slice_of_cells()
 }
 
 /// Copies an element of `SIZE` bytes, by its index.

@@ -12,6 +12,8 @@ pub struct DryCpu {
     usage: Usage,
     /// The most values that a matmul has had to round.
     widest_input: usize,
+    /// The most that a mixture of experts has needed.
+    widest_mixture: usize,
 }
 
 #[derive(Default)]
@@ -200,6 +202,27 @@ impl Backend for DryCpu {
         _: &Self::Matrix,
     ) -> Result<()> {
         self.multiply(out, x, gate.0)
+    }
+
+    fn add_experts(&mut self, _: &mut Shape, mixture: Mixture<'_, Self>) -> Result<()> {
+        let Mixture { experts, x, .. } = mixture;
+        let (hidden, width) = (x.columns, experts.down.matrix.1);
+        // Each choice has its results from both matmuls, and rounded inputs before and after gathering.
+        let each = 4 * (width + hidden) + (width + hidden.max(width)) * 11 / 8;
+        let bytes = x.rows * experts.routing.chosen * each;
+        grow(&mut self.usage.scratch, &mut self.widest_mixture, bytes);
+        Ok(())
+    }
+
+    fn add_and_norm(
+        &mut self,
+        sum: &mut Shape,
+        addend: Addend<'_, Self>,
+        out: &mut Shape,
+        norm: &Norm<Self>,
+    ) -> Result<()> {
+        addend.add_to(self, sum)?;
+        self.rms_norm(out, sum, norm)
     }
 
     fn rope_angles(

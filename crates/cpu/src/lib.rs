@@ -10,6 +10,7 @@ mod buffer;
 mod cache;
 mod delta_net;
 mod dry;
+mod experts;
 mod light;
 mod rows;
 mod select;

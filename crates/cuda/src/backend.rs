@@ -1,13 +1,14 @@
 //! The backend's operations, each of which checks its shapes and queues launches.
 
 use blockdraft_backend::{
-    Activation, Backend, Convolution, DeltaNet, Heads, KvShape, Layout, Mask, Norm, Profile,
-    Result, Rotation, Selector, StateShape, Usage,
+    Activation, Addend, Backend, Convolution, DeltaNet, Heads, KvShape, Layout, Mask, Mixture,
+    Norm, Profile, Result, Rotation, Selector, StateShape, Usage,
 };
 use blockdraft_kv::Move;
 use blockdraft_parallel::ThreadPool;
 use blockdraft_quant::MatrixSource;
 use blockdraft_verify::{Lattice, Sampler, Shortlist, Step, Tree};
+use bytemuck::Zeroable;
 
 use crate::CudaError;
 use crate::args::*;
@@ -18,7 +19,8 @@ use crate::cache::{Kv, MOST_HEAD_DIM};
 use crate::device::Device;
 use crate::error::unsupported;
 use crate::kernels::Kernel;
-use crate::matmul::{Matrix, Mode};
+use crate::matmul::Mode;
+use crate::matrix::Matrix;
 use crate::memory::{Memory, Purpose};
 use crate::ownership::Resident;
 use crate::queue::{Grid, Queue};
@@ -44,6 +46,9 @@ pub(crate) struct Scratch {
     pub(crate) totals: Memory,
     pub(crate) summaries: Memory,
     pub(crate) pair: [Buffer; 2],
+    /// Counters by which a block learns that it is the last of a few.
+    pub(crate) arrivals: Memory,
+    pub(crate) experts: crate::experts::Scratch,
 }
 
 impl Cuda {
@@ -98,6 +103,24 @@ impl Cuda {
     pub fn graph_replays(&self) -> u64 {
         self.queue.graphs.replays
     }
+
+    /// Adds to `sum`, and then starts the norm `next` unless that is null.
+    fn add(&mut self, sum: &mut Buffer, addend: Addend<'_, Self>, next: NormStart) -> Result<()> {
+        match addend {
+            Addend::Product(x, matrix) => {
+                self.assert_owns(&[sum, x, matrix]);
+                assert_eq!(sum.shape(), (x.rows, matrix.outputs), "the sum's shape");
+                let product = (matrix, sum.modify().values, matrix.outputs);
+                self.multiply(x, &[product], Mode::Add(next), None)
+            }
+            Addend::Normed(x, norm) => {
+                self.assert_owns(&[sum, x, norm]);
+                assert_eq!(sum.shape(), x.shape(), "the sum's shape");
+                self.launch_norm(sum.modify(), x, norm, Some(next))
+            }
+            Addend::Experts(mixture) => self.launch_experts(sum, mixture, next),
+        }
+    }
 }
 
 #[deny(clippy::missing_trait_methods, reason = "a default would copy to the host and back")]
@@ -135,6 +158,7 @@ impl Backend for Cuda {
 
     fn read(&mut self, x: &Buffer) -> Result<Vec<f32>> {
         self.assert_owns(&[x]);
+        x.assert_finished();
         self.queue.finish()?;
         x.values.read(0, x.rows * x.columns)
     }
@@ -151,6 +175,7 @@ impl Backend for Cuda {
     fn read_row(&mut self, x: &Buffer, row: usize) -> Result<Vec<f32>> {
         self.assert_owns(&[x]);
         assert!(row < x.rows, "row {row} of {}", x.rows);
+        x.assert_finished();
         self.queue.finish()?;
         x.values.read(row * x.columns, x.columns)
     }
@@ -207,7 +232,7 @@ impl Backend for Cuda {
     fn rms_norm(&mut self, out: &mut Buffer, x: &Buffer, norm: &Norm<Self>) -> Result<()> {
         self.assert_owns(&[out, x, norm]);
         let out = out.reshape_rounded(&self.queue.device, x.rows, x.columns)?;
-        self.launch_norm(out, x, norm, false)
+        self.launch_norm(out, x, norm, None)
     }
 
     fn layer_norm(
@@ -267,9 +292,27 @@ impl Backend for Cuda {
     }
 
     fn project_add(&mut self, sum: &mut Buffer, x: &Buffer, matrix: &Matrix) -> Result<()> {
-        self.assert_owns(&[sum, x, matrix]);
-        assert_eq!(sum.shape(), (x.rows, matrix.outputs), "the sum's shape");
-        self.multiply(x, &[(matrix, sum.modify().values, matrix.outputs)], Mode::Add)
+        self.add(sum, Addend::Product(x, matrix), NormStart::zeroed())
+    }
+
+    fn add_experts(&mut self, sum: &mut Buffer, mixture: Mixture<'_, Self>) -> Result<()> {
+        self.add(sum, Addend::Experts(mixture), NormStart::zeroed())
+    }
+
+    fn add_and_norm(
+        &mut self,
+        sum: &mut Buffer,
+        addend: Addend<'_, Self>,
+        out: &mut Buffer,
+        norm: &Norm<Self>,
+    ) -> Result<()> {
+        self.assert_owns(&[out, norm]);
+        if !sum.columns.is_multiple_of(32) {
+            addend.add_to(self, sum)?;
+            return self.rms_norm(out, sum, norm);
+        }
+        let next = out.start_norm(&self.queue.device, sum.shape(), norm)?;
+        self.add(sum, addend, next)
     }
 
     fn project_gated(
@@ -284,7 +327,7 @@ impl Backend for Cuda {
         let out = out.reshape_rounded(&self.queue.device, x.rows, gate.outputs)?;
         if gate.shares_kernel_with(up) {
             let both = [gate, up].map(|matrix| (matrix, 0, matrix.outputs));
-            return self.multiply(x, &both, Mode::Gate(out));
+            return self.multiply(x, &both, Mode::Gate(out), None);
         }
         let [mut gates, mut ups] = std::mem::take(&mut self.scratch.pair);
         self.project(x, &mut [(gate, &mut gates), (up, &mut ups)])?;
@@ -473,9 +516,7 @@ impl Backend for Cuda {
         x: &Self::Buffer,
         norm: &Norm<Self>,
     ) -> Result<()> {
-        self.assert_owns(&[sum, x, norm]);
-        assert_eq!(sum.shape(), x.shape(), "the sum's shape");
-        self.launch_norm(sum.modify(), x, norm, true)
+        self.add(sum, Addend::Normed(x, norm), NormStart::zeroed())
     }
 
     fn candidates(&mut self, logits: &Self::Buffer, k: usize) -> Result<Vec<Vec<(u32, f32)>>> {

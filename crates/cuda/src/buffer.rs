@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use blockdraft_backend::Result;
+use blockdraft_backend::{Norm, Result};
 
-use crate::args::{GROUP_ROWS, ROUNDED_BYTES, ROUNDED_STEP, Rows};
+use crate::Cuda;
+use crate::args::{GROUP_ROWS, NormEnd, NormStart, ROUNDED_BYTES, ROUNDED_STEP, Rows, WIDE_GROUPS};
 use crate::device::Device;
 use crate::error::unsupported;
 use crate::memory::Memory;
@@ -21,16 +22,25 @@ pub struct Buffer {
     pub(crate) rows: usize,
     pub(crate) columns: usize,
     is_rounded: bool,
+    squares: Memory,
+    /// The epsilon of a norm that its readers must finish from `squares`: see cuda/deferred_norm.cuh.
+    deferred: Option<f32>,
 }
 
-/// The groups of 8 rows that one block of a matmul takes.
+/// Whether a pass has enough rows for the wide matmul's blocks to fill a card.
+pub(crate) fn is_wide(rows: usize) -> bool {
+    rows > 128
+}
+
+/// The groups of 8 rows that one block of any other matmul takes.
 pub(crate) fn groups_per_block(rows: usize) -> usize {
     rows.div_ceil(GROUP_ROWS as usize).next_power_of_two().min(4)
 }
 
 /// The groups that a matmul's input has room for: a whole number of blocks.
 pub(crate) fn groups(rows: usize) -> usize {
-    rows.div_ceil(GROUP_ROWS as usize).next_multiple_of(groups_per_block(rows))
+    let step = if is_wide(rows) { WIDE_GROUPS as usize } else { groups_per_block(rows) };
+    rows.div_ceil(GROUP_ROWS as usize).next_multiple_of(step)
 }
 
 impl Resident for Buffer {
@@ -53,7 +63,7 @@ impl Buffer {
         }
         // In whole 16 bytes, for copies.
         self.values.reserve(device, 4 * (rows * columns).next_multiple_of(4))?;
-        (self.rows, self.columns, self.is_rounded) = (rows, columns, false);
+        (self.rows, self.columns, self.is_rounded, self.deferred) = (rows, columns, false, None);
         Ok(self.view())
     }
 
@@ -73,15 +83,43 @@ impl Buffer {
         Ok(self.view())
     }
 
+    /// The same, for a kernel that only starts `norm`. The columns must be a multiple of 32.
+    pub(crate) fn start_norm(
+        &mut self,
+        device: &Arc<Device>,
+        (rows, columns): (usize, usize),
+        norm: &Norm<Cuda>,
+    ) -> Result<NormStart> {
+        let out = self.reshape_rounded(device, rows, columns)?;
+        let squares = groups(rows) * GROUP_ROWS as usize * (columns / 32);
+        let squares = self.squares.reserve(device, 4 * squares)?;
+        self.deferred = Some(norm.epsilon);
+        Ok(NormStart { out, gain: norm.gain.address(columns), squares })
+    }
+
+    /// What a reader of [`view`](Self::view) must do to finish its norm, if anything.
+    pub(crate) fn norm_end(&self) -> NormEnd {
+        NormEnd {
+            squares: self.deferred.map_or(0, |_| self.squares.address()),
+            columns: self.columns as i32,
+            epsilon: self.deferred.unwrap_or(0.0),
+        }
+    }
+
+    pub(crate) fn assert_finished(&self) {
+        assert!(self.deferred.is_none(), "only a projection can read the result of `add_and_norm`");
+    }
+
     /// For a kernel that changes the floats in place.
     pub(crate) fn modify(&mut self) -> Rows {
+        self.assert_finished();
         self.is_rounded = false;
         self.view()
     }
 
     pub(crate) fn view(&self) -> Rows {
         Rows {
-            values: self.address(),
+            values: self.values.address(),
             rounded: if self.is_rounded { self.rounded.address() } else { 0 },
             columns: self.columns as i32,
             groups: groups(self.rows) as i32,
@@ -89,6 +127,7 @@ impl Buffer {
     }
 
     pub(crate) fn address(&self) -> u64 {
+        self.assert_finished();
         self.values.address()
     }
 

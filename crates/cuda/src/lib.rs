@@ -18,10 +18,12 @@ mod device;
 #[cfg(feature = "emulated")]
 mod emulator;
 mod error;
+mod experts;
 mod graphs;
 mod kernels;
 mod launch;
 mod matmul;
+mod matrix;
 mod memory;
 mod ownership;
 mod pack;

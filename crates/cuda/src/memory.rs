@@ -110,6 +110,17 @@ impl Memory {
         Ok(self.address)
     }
 
+    /// The same, for counters that start at 0 and that every kernel leaves so.
+    pub(crate) fn reserve_counters(&mut self, device: &Arc<Device>, count: usize) -> Result<u64> {
+        if 4 * count > self.len {
+            let mut grown = Memory::default();
+            grown.reserve(device, 4 * count)?;
+            grown.write(0, &vec![0_u8; grown.len])?;
+            *self = grown;
+        }
+        Ok(self.address)
+    }
+
     /// Copies from the host at once, ahead of any queued launch.
     pub(crate) fn write<T: Pod>(&mut self, offset: usize, values: &[T]) -> Result<()> {
         let end = offset.saturating_add(size_of_val(values));

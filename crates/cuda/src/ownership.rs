@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use blockdraft_backend::{Norm, Result};
+use blockdraft_backend::{Norm, Result, Stack};
 
 use crate::batch::Batch;
 use crate::device::Device;
@@ -28,6 +28,12 @@ impl<T: Resident> Resident for Option<&T> {
 impl Resident for Norm<Cuda> {
     fn is_on(&self, device: &Arc<Device>) -> bool {
         self.gain.is_on(device)
+    }
+}
+
+impl Resident for Stack<Cuda> {
+    fn is_on(&self, device: &Arc<Device>) -> bool {
+        self.matrix.is_on(device) && self.scales.is_on(device)
     }
 }
 

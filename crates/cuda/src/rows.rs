@@ -1,7 +1,7 @@
 //! The launches of cuda/rows.cu.
 
 use blockdraft_backend::{Convolution, Norm, Result};
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 
 use crate::Cuda;
 use crate::args::*;
@@ -20,19 +20,21 @@ impl Cuda {
         self.queue.launch(Kernel::new("rows", name), Grid::over_rows(rows, columns), args)
     }
 
+    /// With `added` it adds to `out`, and then starts that norm unless it is null.
     pub(crate) fn launch_norm(
         &mut self,
         out: Rows,
         x: &Buffer,
         norm: &Norm<Self>,
-        adds: bool,
+        added: Option<NormStart>,
     ) -> Result<()> {
         let args = NormArgs {
             out,
             x: x.address(),
             gain: norm.gain.address(x.columns),
             epsilon: norm.epsilon,
-            adds: adds.into(),
+            adds: added.is_some().into(),
+            next: added.unwrap_or(NormStart::zeroed()),
         };
         self.launch_rows("rms_norm", x.shape(), args)
     }

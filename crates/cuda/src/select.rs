@@ -11,7 +11,8 @@ use crate::args::*;
 use crate::buffer::Buffer;
 use crate::error::unsupported;
 use crate::kernels::Kernel;
-use crate::matmul::{Matrix, Mode};
+use crate::matmul::Mode;
+use crate::matrix::Matrix;
 use crate::queue::Grid;
 
 /// A shortlist is padded to a multiple of this, so that it can grow for long under the same graph.
@@ -34,7 +35,7 @@ impl Cuda {
         ids.resize(ids.len().max(1).next_multiple_of(LISTED_STEP), 0);
         let [mut run, mut weights] = std::mem::take(&mut self.scratch.pair);
         let run_at = run.reshape(&self.queue.device, x.rows, first)?.values;
-        self.multiply(x, &[(head, run_at, first)], Mode::Set)?;
+        self.multiply(x, &[(head, run_at, first)], Mode::Set, None)?;
         let [tokens] = self.queue.upload(&mut self.scratch.tables, [cast_slice(&ids)])?;
         self.decode_rows(&mut weights, head, (tokens, 1, ids.len()), 1.0)?;
         let args = ShortlistArgs {

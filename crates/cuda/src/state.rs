@@ -22,6 +22,8 @@ use crate::queue::{Grid, Queue};
 const MOST_HEADS: usize = 1 << 12;
 /// The limit of a grid's third dimension.
 const MOST_LAYERS: usize = 65_535;
+/// One block gates a head's rows at the end of their walk. More than these get a launch of their own.
+const MOST_GATED_IN_A_WALK: i32 = 48;
 
 /// The state of every recurrent layer of a model, for each sequence.
 pub struct State {
@@ -246,7 +248,13 @@ impl Cuda {
             [shape.channels(), columns, heads, heads].map(|len| (rows, len))
         );
         let [channels, gates, betas, decays] = inputs.map(Buffer::address);
+        let gates_in_walk = shape.value_dim == 128
+            && columns.is_multiple_of(ROUNDED_STEP as usize)
+            && batch.segments.iter().all(|segment| segment.width <= MOST_GATED_IN_A_WALK);
+        let counters = batch.segments.len() * heads;
+        let arrivals = self.scratch.arrivals.reserve_counters(&self.queue.device, counters)?;
         let args = DeltaArgs {
+            arrivals: if gates_in_walk { arrivals } else { 0 },
             tables: batch.tables,
             out: out.reshape_rounded(&self.queue.device, rows, columns)?,
             channels,
@@ -263,6 +271,9 @@ impl Cuda {
         let notes = Grid::new([rows, 2 * shape.key_heads + heads], 32);
         self.queue.launch(Kernel::new("delta_net", "take_notes"), notes, args)?;
         state.walk(&mut self.queue, batch.segments.len(), 1, args)?;
+        if gates_in_walk {
+            return Ok(());
+        }
         self.queue.launch(
             Kernel::new("delta_net", "gate_heads"),
             Grid::over_steps(rows, columns),

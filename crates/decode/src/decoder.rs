@@ -162,8 +162,13 @@ impl Decoder {
     /// Speculates with these from now on. It forgets its cache and all that it has learned, so that
     /// drafters can be compared fairly, and stops keeping its cache on disk.
     pub fn use_drafters(&mut self, neural: Option<DrafterId>, lookup: bool) {
+        self.use_rivals([neural, None], lookup);
+    }
+
+    /// The same with up to two drafters, between which the planner chooses by the length of the context.
+    pub fn use_rivals(&mut self, neural: [Option<DrafterId>; 2], lookup: bool) {
         self.disk = None;
-        self.passes.use_drafter(neural.map(|id| id.0));
+        self.passes.use_drafters(neural.into_iter().flatten().map(|id| id.0).collect());
         self.planner = self.passes.new_planner();
         self.lookup = lookup;
     }

@@ -152,7 +152,7 @@ impl Decoder {
             Pass::Prefill(tokens) => tokens,
         };
         self.intake.room_after(depth.saturating_add(rows))?;
-        // No kernel's time depends on which tokens it gets.
+        // Only the experts' time depends on the tokens. Unrelated ones touch more of them than a text would.
         let tokens: Vec<u32> =
             (0..depth + rows).map(|i| ((i * 7919 + 13) % self.config().vocab) as u32).collect();
         let (context, rows) = tokens.split_at(depth);
@@ -184,7 +184,9 @@ impl Decoder {
             }
             Pass::Tree(_) => passes.try_tree(&sequences, &branched(rows))?,
             Pass::Prefill(_) => passes.append(ALONE, rows, Logits::Last)?,
-            Pass::Draft(width) => drop(passes.draft(&[Anchor::new(ALONE, rows[0])], width - 1)?),
+            Pass::Draft(width) => {
+                drop(passes.draft(0, &[Anchor::new(ALONE, rows[0])], width - 1)?)
+            }
         }
         let elapsed = started.elapsed();
         sequences[1..].iter().for_each(|&other| passes.truncate(other, 0));

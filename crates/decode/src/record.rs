@@ -64,13 +64,13 @@ impl Decoder {
 
         // A cache from before, in memory or on disk, has no features to go with it.
         let disk = self.disk.take();
-        let drafter = self.passes.use_drafter(None);
+        let drafters = self.passes.use_drafters(Vec::new());
         self.passes.tap(options.taps);
         let replies = Scheduler::for_batch(self, options.batch.max(1))
             .observed_by(&mut recorder)
             .answer(&plain);
         self.passes.tap(&[]);
-        self.passes.use_drafter(drafter);
+        self.passes.use_drafters(drafters);
         self.disk = disk;
 
         for ((own, request), reply) in recorder.recordings.iter_mut().zip(requests).zip(replies?) {

@@ -120,9 +120,11 @@ impl Workload {
         let slots = Vec::from_iter(0..self.parallel);
         let vocab = passes.config().vocab;
         let longest = Shortlist::new(vocab / 2, (0..vocab as u32).rev().take(Shortlist::RECENT));
-        for shortlist in [None, Some(&longest)] {
+        for (place, shortlist) in
+            [0, 1].into_iter().flat_map(|own| [(own, None), (own, Some(&longest))])
+        {
             let anchors = slots.iter().map(|&slot| Anchor::new(slot, 0).with_shortlist(shortlist));
-            passes.draft(&Vec::from_iter(anchors), Planner::MOST_ROWS - 1)?;
+            passes.draft(place, &Vec::from_iter(anchors), Planner::MOST_ROWS - 1)?;
         }
         if self.lookup || passes.draft_depth().is_some() {
             for &slot in if is_first { &slots } else { &slots[..1] } {

@@ -19,6 +19,8 @@ pub struct Setup<'a> {
     pub target: &'a Checkpoint,
     /// The weights that guess them.
     pub drafter: Option<DrafterSource<'a>>,
+    /// A second such, which drafts in its place at the lengths of context where that is faster.
+    pub rival: Option<DrafterSource<'a>>,
     /// Whether to guess from the prompt and the reply so far, too.
     pub lookup: bool,
     /// The checkpoint with the vision tower, which may be the target.
@@ -54,6 +56,7 @@ impl<'a> Setup<'a> {
         Setup {
             target,
             drafter: None,
+            rival: None,
             lookup: false,
             tower: None,
             options: LoadOptions::default(),
@@ -78,12 +81,26 @@ impl<'a> Setup<'a> {
         context.saturating_mul((self.places() + self.checkpoints).min(MOST_CONTEXTS))
     }
 
+    /// The drafter and its rival, as far as there are any.
+    pub fn drafters(&self) -> impl Iterator<Item = DrafterSource<'a>> + use<'a> {
+        self.drafter.into_iter().chain(self.rival)
+    }
+
     pub(crate) fn places(&self) -> usize {
         self.parallel.max(1)
     }
 }
 
-impl DrafterSource<'_> {
+impl<'a> DrafterSource<'a> {
+    /// Its own checkpoint, unless it lies in the target's, and any format that was chosen for it.
+    pub fn parts(self) -> (Option<&'a Checkpoint>, Option<Format>) {
+        match self {
+            DrafterSource::Checkpoint(drafter) => (Some(drafter), None),
+            DrafterSource::Quantized(drafter, format) => (Some(drafter), Some(format)),
+            DrafterSource::Mtp => (None, None),
+        }
+    }
+
     pub(crate) fn load<B: Backend>(
         self,
         backend: &mut B,

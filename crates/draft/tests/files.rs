@@ -209,3 +209,39 @@ fn an_untrained_drafter_loads() {
     }
     assert_drafts_differ(&files, &Rewrite::of(DFLASH2), "qwen35");
 }
+
+/// Three experts that tie, each a third of the dense head's feed-forward, add up to that.
+#[test]
+fn an_mtp_head_may_have_experts() {
+    let dense = Rewrite::of("drafters/mtp");
+    let (mut mixture, stored) =
+        (dense.clone().with("model_type", json!("qwen3_5_moe")), dense.open());
+    let text = if dense.keys.get("text_config").is_some() { "text_config/" } else { "" };
+    for (key, size) in [
+        ("num_experts", 3),
+        ("num_experts_per_tok", 3),
+        ("moe_intermediate_size", 32),
+        ("shared_expert_intermediate_size", 16),
+    ] {
+        mixture = mixture.with(&format!("{text}{key}"), json!(size));
+    }
+    let name = |rest: &str| format!("mtp.layers.0.mlp.{rest}");
+    let [gate, up, down] = ["gate", "up", "down"].map(|kind| {
+        stored.tensor(&name(&format!("{kind}_proj.weight"))).unwrap().to_floats().unwrap()
+    });
+    let thirds = (0..3).flat_map(|expert| down.chunks(32).skip(expert).step_by(3).flatten());
+    mixture.tensors.retain(|tensor| !tensor.name.starts_with(&name("")));
+    for (rest, shape, values) in [
+        ("gate.weight", &[3, 64][..], vec![0.1; 192]),
+        ("experts.gate_proj", &[3, 32, 64], gate),
+        ("experts.up_proj", &[3, 32, 64], up),
+        ("experts.down_proj", &[3, 64, 32], thirds.map(|weight| 3.0 * weight).collect()),
+        ("shared_expert.down_proj.weight", &[64, 16], vec![0.0; 1024]),
+        ("shared_expert.gate_proj.weight", &[16, 64], random_floats(1, 1024)),
+        ("shared_expert.up_proj.weight", &[16, 64], random_floats(2, 1024)),
+        ("shared_expert_gate.weight", &[1, 64], random_floats(3, 64)),
+    ] {
+        mixture.put_floats(&name(rest), shape, &values);
+    }
+    assert_drafts_alike(&mixture, &dense, "qwen35");
+}

@@ -18,7 +18,8 @@ pub struct Matrix<'a> {
     scale_tensors: Vec<Tensor<'a>>,
     shape: [usize; 2],
     encoding: Encoding<'a>,
-    scale: f32,
+    /// One for each matrix of a stack.
+    scales: Vec<f32>,
 }
 
 enum Encoding<'a> {
@@ -32,21 +33,41 @@ impl Checkpoint {
     /// The matrix whose weights are the tensor called `name`.
     pub fn matrix(&self, name: &str) -> Result<Matrix<'_>> {
         let weights = self.tensor(name)?;
-        let mut shape = match *weights.shape() {
-            [rows, columns] if rows.min(columns) > 0 => [rows, columns],
-            ref other => {
-                return Err(weights.invalid(format!("has shape {other:?}, but must be a matrix")));
+        match *weights.shape() {
+            [rows, columns] if rows.min(columns) > 0 => self.with_scales(name, 1, [rows, columns]),
+            ref other => Err(weights.invalid(format!("has shape {other:?}, but must be a matrix"))),
+        }
+    }
+
+    /// The matrices that a tensor of three dimensions holds, as one with the rows of each in turn.
+    pub fn stack(&self, name: &str) -> Result<Matrix<'_>> {
+        let weights = self.tensor(name)?;
+        match *weights.shape() {
+            [count, rows, columns] if count.min(rows).min(columns) > 0 => {
+                self.with_scales(name, count, [count * rows, columns])
             }
-        };
+            ref other => {
+                Err(weights
+                    .invalid(format!("has shape {other:?}, but must be a stack of matrices")))
+            }
+        }
+    }
+
+    fn with_scales(&self, name: &str, count: usize, mut shape: [usize; 2]) -> Result<Matrix<'_>> {
+        let weights = self.tensor(name)?;
         let beside =
             |ending: &str| self.tensor(&format!("{}.{ending}", name.trim_end_matches(".weight")));
-        let (mut scale, mut scale_tensors) = (1.0, Vec::new());
+        let (mut scales, mut scale_tensors) = (vec![1.0; count], Vec::new());
         // compressed-tensors divides by its factor, where ModelOpt and GGUF multiply.
         for (ending, divides) in
             [("scale", false), ("weight_scale_2", false), ("weight_global_scale", true)]
         {
             if let Ok(tensor) = beside(ending) {
-                scale = if divides { scale / factor(tensor)? } else { scale * factor(tensor)? };
+                for (scale, &factor) in
+                    scales.iter_mut().zip(factors(tensor, count)?.iter().cycle())
+                {
+                    *scale = if divides { *scale / factor } else { *scale * factor };
+                }
                 scale_tensors.push(tensor);
             }
         }
@@ -77,19 +98,21 @@ impl Checkpoint {
         } else {
             Encoding::Plain(weights.format()?)
         };
-        Ok(Matrix { weights, scale_tensors, shape, encoding, scale })
+        Ok(Matrix { weights, scale_tensors, shape, encoding, scales })
     }
 }
 
-fn factor(tensor: Tensor<'_>) -> Result<f32> {
-    if tensor.shape().iter().any(|&len| len != 1) {
-        return Err(
-            tensor.invalid(format!("has shape {:?}, but must be one scale", tensor.shape()))
-        );
+/// One for all of `count` matrices, or one for each.
+fn factors(tensor: Tensor<'_>, count: usize) -> Result<Vec<f32>> {
+    if ![1, count].contains(&tensor.shape().iter().product()) {
+        let each = if count > 1 { ", or one for each matrix" } else { "" };
+        let shape = tensor.shape();
+        return Err(tensor.invalid(format!("has shape {shape:?}, but must be one scale{each}")));
     }
-    match tensor.to_floats()?[0] {
-        scale if scale.is_normal() && scale > 0.0 => Ok(scale),
-        found => Err(tensor.invalid(format!("is {found}, but must be a scale above 0"))),
+    let factors = tensor.to_floats()?;
+    match factors.iter().find(|scale| !scale.is_normal() || **scale < 0.0) {
+        Some(found) => Err(tensor.invalid(format!("is {found}, but must be a scale above 0"))),
+        None => Ok(factors),
     }
 }
 
@@ -104,9 +127,16 @@ impl<'a> Matrix<'a> {
         [self.weights].into_iter().chain(self.scale_tensors.iter().copied())
     }
 
-    /// A factor of every weight that [`read_rows`](Self::read_rows) leaves out. It is above 0.
+    /// A factor of every weight that [`read_rows`](Self::read_rows) leaves out. It is above 0. Panics
+    /// for a stack of several.
     pub fn scale(&self) -> f32 {
-        self.scale
+        let [scale] = self.scales[..] else { panic!("a stack has a scale for each matrix") };
+        scale
+    }
+
+    /// That factor, for each matrix of a stack.
+    pub fn scales(&self) -> &[f32] {
+        &self.scales
     }
 
     /// The format that holds its rows at their stored size and with no rounding. There is none for

@@ -75,7 +75,10 @@ impl Tensor<'_> {
         'sides: for step in [1, -1] {
             let away = |steps: isize| {
                 let other = row.checked_add_signed(step * steps);
-                other.filter(|&other| other < self.shape()[0]).map(read_row).transpose()
+                other
+                    .filter(|&other| other < self.byte_len() / stored.len())
+                    .map(read_row)
+                    .transpose()
             };
             // Which of a row's runs are zeros, from the side that faces away from the hole.
             let blanks = |row: &[u8]| -> Vec<bool> {

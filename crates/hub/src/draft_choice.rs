@@ -9,11 +9,13 @@ pub(crate) const AUTO: &str = "auto";
 pub(crate) const NONE: &str = "none";
 
 /// Which drafters to use, as `--draft` names them: `auto`, `none`, `lookup`, `mtp`, `bundled`, a path
-/// or a hub id, and any of those with `+lookup`. The default is `auto`.
+/// or a hub id, and any of those with `+mtp`, `+lookup` or both. The default is `auto`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DraftChoice {
     /// `auto`, `none`, or the name of a drafter with weights.
     pub(crate) neural: String,
+    /// The name of a second.
+    pub(crate) rival: Option<String>,
     pub(crate) lookup: bool,
 }
 
@@ -32,26 +34,35 @@ impl DraftChoice {
         if names.contains(&NONE) && names.iter().any(|&name| name != NONE) {
             return Err(HubError::NoneWithDrafter);
         }
-        let mut neurals = names.iter().filter(|&&name| name != Self::LOOKUP);
-        let neural = *neurals.next().unwrap_or(&NONE);
-        if let Some(&other) = neurals.find(|&&other| other != neural) {
-            return Err(HubError::TwoDrafters { one: neural.to_owned(), other: other.to_owned() });
+        let mut neurals = Vec::new();
+        for &name in &names {
+            if name != Self::LOOKUP && !neurals.contains(&name) {
+                neurals.push(name);
+            }
         }
-        let lookup = neural == AUTO || names.contains(&Self::LOOKUP);
-        Ok(DraftChoice { neural: neural.to_owned(), lookup })
+        if neurals.len() > 2 {
+            return Err(HubError::TooManyDrafters { names: neurals.join(", ") });
+        }
+        Ok(DraftChoice {
+            neural: neurals.first().copied().unwrap_or(NONE).to_owned(),
+            rival: neurals.get(1).copied().map(str::to_owned),
+            lookup: names.contains(&AUTO) || names.contains(&Self::LOOKUP),
+        })
     }
 }
 
 fn parts(name: &str) -> Vec<&str> {
-    match name.strip_suffix("+lookup") {
-        Some(neural) => vec![neural, DraftChoice::LOOKUP],
-        None => vec![name],
+    match name.rsplit_once('+') {
+        Some((rest, last @ (DraftChoice::LOOKUP | DraftChoice::MTP))) => {
+            [parts(rest), vec![last]].concat()
+        }
+        _ => vec![name],
     }
 }
 
 impl Default for DraftChoice {
     fn default() -> Self {
-        DraftChoice { neural: AUTO.to_owned(), lookup: true }
+        DraftChoice { neural: AUTO.to_owned(), rival: None, lookup: true }
     }
 }
 

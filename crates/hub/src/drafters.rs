@@ -11,6 +11,8 @@ use crate::{Companion, DraftChoice, Hub, Model, bundled};
 pub struct Drafters {
     /// The one with weights.
     pub neural: Option<Drafter>,
+    /// A second one, if two were named.
+    pub rival: Option<Drafter>,
     /// Whether the lookup guesses too.
     pub lookup: bool,
     /// Whether nobody named them, so that they may give way where the model runs only without them.
@@ -29,7 +31,7 @@ pub struct Drafter {
 impl Drafters {
     /// Their names in a [`DraftChoice`], the lookup's last.
     pub fn names(&self) -> Vec<String> {
-        let neural = self.neural.iter().map(|drafter| drafter.name.clone());
+        let neural = self.neural.iter().chain(&self.rival).map(|drafter| drafter.name.clone());
         neural.chain(self.lookup.then(|| DraftChoice::LOOKUP.to_owned())).collect()
     }
 }
@@ -38,10 +40,18 @@ impl Hub {
     /// Opens the drafters of `choice` for `target`. `auto` takes the [`bundled`] drafter for the model
     /// that it was trained for, and else what [`find_drafter`](Self::find_drafter) finds.
     pub fn drafters(&self, choice: &DraftChoice, target: &Model) -> Result<Drafters> {
+        let mut found = Vec::new();
+        for name in [&choice.neural].into_iter().chain(&choice.rival) {
+            found.extend(self.neural(name, target)?);
+        }
+        // `auto` may have found the one that was named.
+        found.dedup_by(|one, other| one.name == other.name);
+        let mut found = found.into_iter();
         Ok(Drafters {
-            neural: self.neural(&choice.neural, target)?,
+            neural: found.next(),
+            rival: found.next(),
             lookup: choice.lookup,
-            is_optional: choice.neural == AUTO,
+            is_optional: choice.neural == AUTO && choice.rival.is_none(),
         })
     }
 

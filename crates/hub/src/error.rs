@@ -31,8 +31,8 @@ pub enum HubError {
     Checksum { file: String, found: String, needed: String },
     #[error("`none` cannot be combined with a drafter")]
     NoneWithDrafter,
-    #[error("only one drafter can run beside lookup, but both {one} and {other} were given")]
-    TwoDrafters { one: String, other: String },
+    #[error("at most two drafters can run beside lookup, but these were given: {names}")]
+    TooManyDrafters { names: String },
     #[error("{cause}")]
     DamagedTower { cause: blockdraft_formats::FormatError },
     #[error("cannot use {path}: {cause}")]

@@ -113,6 +113,16 @@ impl ModelConfig {
         reaches.min()
     }
 
+    /// The weights of all its routed experts, and of those that one row goes through.
+    pub fn expert_weights(&self) -> [usize; 2] {
+        let mixtures = self.spec.layers.iter().filter_map(|layer| layer.feed_forward.experts());
+        mixtures.fold([0, 0], |[all, active], own| {
+            let one = own.width.saturating_mul(3 * self.hidden);
+            [(all, own.routing.experts), (active, own.routing.chosen)]
+                .map(|(sum, count)| sum.saturating_add(count.saturating_mul(one)))
+        })
+    }
+
     /// The scale and the soft cap of its logits, if it has either.
     pub fn logit_scaling(&self) -> Option<(f32, Option<f32>)> {
         self.spec.logit_scaling

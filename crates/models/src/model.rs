@@ -9,6 +9,9 @@ use crate::memory::{Memory, Store};
 use crate::parts::{Layer, Names, Positions, Scratch, Weights};
 use crate::{LoadOptions, ModelConfig};
 
+/// The drafters that one pass can serve.
+const MOST_READERS: usize = 2;
+
 /// Which of a tree's nodes need logits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -97,9 +100,10 @@ pub struct Model<B: Backend> {
 #[derive(Default)]
 struct Buffers<Buffer> {
     residual: Buffer,
-    normed: Buffer,
+    normed: [Buffer; 2],
     picked: Buffer,
-    features: Buffer,
+    /// For each reader of hidden states.
+    features: [Buffer; MOST_READERS],
     logits: Buffer,
 }
 
@@ -170,9 +174,20 @@ impl<B: Backend> Model<B> {
         inputs: &[Input<'_>],
         taps: &[usize],
     ) -> Result<&B::Buffer> {
+        self.forward_for(b, inputs, &[taps])
+    }
+
+    /// The same for up to two readers, each with its own taps. See [`target_for`](Self::target_for).
+    pub fn forward_for(
+        &mut self,
+        b: &mut B,
+        inputs: &[Input<'_>],
+        readers: &[&[usize]],
+    ) -> Result<&B::Buffer> {
         assert!(
-            taps.iter().all(|&tap| tap < self.layers.len()),
-            "taps {taps:?} of {} layers",
+            readers.len() <= MOST_READERS
+                && readers.iter().copied().flatten().all(|&tap| tap < self.layers.len()),
+            "taps {readers:?} of {} layers",
             self.layers.len()
         );
         inputs.iter().try_for_each(|input| self.config.check_tokens(input.tree.tokens()))?;
@@ -180,31 +195,38 @@ impl<B: Backend> Model<B> {
         let batch = &self.memory.full.batch;
         self.positions.begin(b, &layout, batch)?;
         let Buffers { residual, normed, picked, features, logits } = &mut self.buffers;
+        let scale = self.config.spec.embedding_scale;
         match &self.embedding_norm {
             Some(norm) => {
-                b.embed(normed, &self.embedding, 1.0, batch)?;
-                b.rms_norm(residual, normed, norm)?;
+                b.embed(&mut normed[0], &self.embedding, scale, batch)?;
+                b.rms_norm(residual, &normed[0], norm)?;
             }
-            None => b.embed(residual, &self.embedding, 1.0, batch)?,
+            None => b.embed(residual, &self.embedding, scale, batch)?,
         }
         replace_embeddings(b, residual, inputs, self.config.hidden)?;
+        b.rms_norm(&mut normed[0], residual, &self.layers[0].0.norms[0])?;
         for (index, (layer, store)) in self.layers.iter().enumerate() {
             let memory = self.memory.for_layer(*store);
-            layer.forward(b, residual, normed, memory, &self.positions, &mut self.scratch)?;
-            let is_last = index + 1 == self.layers.len();
-            if is_last {
-                b.rms_norm(normed, residual, &self.final_norm)?;
+            let next = self.layers.get(index + 1).map(|(next, _)| &next.norms[0]);
+            layer.forward(
+                b,
+                (residual, normed),
+                next,
+                memory,
+                &self.positions,
+                &mut self.scratch,
+            )?;
+            if next.is_none() {
+                b.rms_norm(&mut normed[0], residual, &self.final_norm)?;
             }
-            for part in (0..taps.len()).filter(|&part| taps[part] == index) {
-                b.copy_columns(
-                    features,
-                    if is_last { normed } else { residual },
-                    part,
-                    taps.len(),
-                )?;
+            let states = if next.is_none() { &normed[0] } else { &*residual };
+            for (features, taps) in features.iter_mut().zip(readers) {
+                for part in (0..taps.len()).filter(|&part| taps[part] == index) {
+                    b.copy_columns(features, states, part, taps.len())?;
+                }
             }
         }
-        b.pick_rows(picked, normed, &self.memory.full.batch)?;
+        b.pick_rows(picked, &normed[0], &self.memory.full.batch)?;
         let shortlist = if let [only] = inputs { only.shortlist } else { None };
         b.project_head(logits, picked, self.head.as_ref().unwrap_or(&self.embedding), shortlist)?;
         if let Some((scale, cap)) = self.config.logit_scaling() {
@@ -251,10 +273,15 @@ impl<B: Backend> Model<B> {
 
     /// The parts that a drafter reads.
     pub fn as_target(&self) -> Target<'_, B> {
+        self.target_for(0)
+    }
+
+    /// The same, for a reader of [`forward_for`](Self::forward_for).
+    pub fn target_for(&self, reader: usize) -> Target<'_, B> {
         Target::new(
             &self.embedding,
             self.head.as_ref().unwrap_or(&self.embedding),
-            &self.buffers.features,
+            &self.buffers.features[reader],
         )
     }
 }

@@ -4,7 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Every architecture's name holds one of these.
-const FAMILIES: [&str; 6] = ["llama", "smollm3", "mistral", "ministral", "qwen", "glimmer"];
+const FAMILIES: [&str; 7] =
+    ["llama", "smollm3", "mistral", "ministral", "qwen", "glimmer", "granite"];
 /// Other programs, and a type of RoPE scaling that any architecture may have.
 const OTHER_THINGS: [&str; 6] =
     ["ollama", "llama.cpp", "llama_cpp", "llamacpp", "llama-server", "\"llama3\""];
@@ -60,7 +61,7 @@ fn an_architecture_is_named_only_in_its_own_folder() {
 
 #[test]
 fn the_scan_knows_every_architecture() {
-    const SHARED: [&str; 3] = ["mod", "pattern", "settings"];
+    const SHARED: [&str; 4] = ["mixture", "mod", "pattern", "settings"];
     for file in entries(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/architectures")) {
         let stem = file.file_stem().unwrap().to_str().unwrap();
         let is_found = !mentions(&format!("if kind == {stem:?} {{}}")).is_empty();

@@ -18,4 +18,4 @@ mod tile;
 pub use isa::{Isa, IsaError, Token};
 pub use pool::{Disjoint, ThreadPool};
 pub use simd::{Floats, Ints, LANES, Simd, exp, prefetch};
-pub use tile::{accumulate, accumulate_runs};
+pub use tile::{accumulate, accumulate_halves, accumulate_runs};

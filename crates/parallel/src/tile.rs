@@ -1,6 +1,6 @@
 //! The float multiply-accumulate tile under attention and unquantized matmul.
 
-use crate::{Floats, LANES, Simd};
+use crate::{Floats, LANES, Simd, prefetch};
 
 /// For each `row < rows`: `sums[row * sum_stride] += Σ_t x[row * x_stride + t] * vectors[t]`.
 ///
@@ -14,7 +14,7 @@ pub fn accumulate<S: Simd>(
     (x, x_stride): (&[f32], usize),
     vectors: &[[f32; LANES]],
 ) {
-    columns(s, rows, (sums, sum_stride), (x, x_stride), [vectors]);
+    columns(s, rows, (sums, sum_stride), (x, x_stride), [vectors], 0);
 }
 
 /// The same, with the same bits, for each run of `stride` in `vectors`, cut to `len`. Their sums lie
@@ -23,39 +23,88 @@ pub fn accumulate<S: Simd>(
 pub fn accumulate_runs<S: Simd>(
     s: S,
     rows: usize,
+    sums: (&mut [[f32; LANES]], usize),
+    x: (&[f32], usize),
+    vectors: (&[[f32; LANES]], usize, usize),
+) {
+    runs(s, rows, sums, x, vectors, 0);
+}
+
+/// The same for vectors in half precision, which few rows read faster than a widened copy. As it reads
+/// each, it fetches its like in `next`.
+#[inline(always)]
+pub fn accumulate_halves<S: Simd>(
+    s: S,
+    rows: usize,
+    sums: (&mut [[f32; LANES]], usize),
+    x: (&[f32], usize),
+    vectors: (&[[u8; 2 * LANES]], usize, usize),
+    next: &[u8],
+) {
+    runs(s, rows, sums, x, vectors, next.as_ptr().addr().wrapping_sub(vectors.0.as_ptr().addr()));
+}
+
+trait Vector {
+    /// One that comes from memory also fetches what lies `ahead` bytes on.
+    fn load<S: Simd>(&self, s: S, ahead: usize) -> S::F32;
+}
+
+impl Vector for [f32; LANES] {
+    #[inline(always)]
+    fn load<S: Simd>(&self, s: S, _: usize) -> S::F32 {
+        s.load(self)
+    }
+}
+
+impl Vector for [u8; 2 * LANES] {
+    #[inline(always)]
+    fn load<S: Simd>(&self, s: S, ahead: usize) -> S::F32 {
+        prefetch(self, ahead);
+        s.load_f16(self)
+    }
+}
+
+#[inline(always)]
+fn runs<S: Simd, V: Vector>(
+    s: S,
+    rows: usize,
     (sums, sum_stride): (&mut [[f32; LANES]], usize),
     x: (&[f32], usize),
-    (vectors, stride, len): (&[[f32; LANES]], usize, usize),
+    (vectors, stride, len): (&[V], usize, usize),
+    ahead: usize,
 ) {
     let (runs, mut run) = (vectors.len() / stride, 0);
     while run < runs {
         let (sums, at) = ((&mut sums[run..], sum_stride), |run| &vectors[run * stride..][..len]);
         run += match runs - run {
-            2.. if S::REGISTERS > 8 => columns(s, rows, sums, x, [at(run), at(run + 1)]),
-            _ => columns(s, rows, sums, x, [at(run)]),
+            2.. if S::REGISTERS > 8 => columns(s, rows, sums, x, [at(run), at(run + 1)], ahead),
+            // One row alone would wait for each multiply-add before the next.
+            2.. if rows == 1 => 2 * tile::<S, V, 1, 2>(s, sums, x, [at(run), at(run + 1)], ahead),
+            _ => columns(s, rows, sums, x, [at(run)], ahead),
         };
     }
 }
 
 #[inline(always)]
-fn columns<S: Simd, const N: usize>(
+fn columns<S: Simd, V: Vector, const N: usize>(
     s: S,
     rows: usize,
     (sums, sum_stride): (&mut [[f32; LANES]], usize),
     (x, x_stride): (&[f32], usize),
-    vectors: [&[[f32; LANES]]; N],
+    vectors: [&[V]; N],
+    ahead: usize,
 ) -> usize {
     let mut row = 0;
     while row < rows {
         let sums = (&mut sums[row * sum_stride..], sum_stride);
         let x = (&x[row * x_stride..], x_stride);
         row += match rows - row {
-            1 => tile::<S, 1, N>(s, sums, x, vectors),
-            2 => tile::<S, 2, N>(s, sums, x, vectors),
-            3 => tile::<S, 3, N>(s, sums, x, vectors),
-            8.. if S::REGISTERS > 8 => tile::<S, 8, N>(s, sums, x, vectors),
-            4 | 5 | 7 | 8 => tile::<S, 4, N>(s, sums, x, vectors),
-            _ => tile::<S, 6, N>(s, sums, x, vectors),
+            1 => tile::<S, V, 1, N>(s, sums, x, vectors, ahead),
+            2 => tile::<S, V, 2, N>(s, sums, x, vectors, ahead),
+            3 => tile::<S, V, 3, N>(s, sums, x, vectors, ahead),
+            8.. if S::REGISTERS > 8 => tile::<S, V, 8, N>(s, sums, x, vectors, ahead),
+            4 | 5 | 7 | 8 => tile::<S, V, 4, N>(s, sums, x, vectors, ahead),
+            _ => tile::<S, V, 6, N>(s, sums, x, vectors, ahead),
         };
     }
     N
@@ -64,11 +113,12 @@ fn columns<S: Simd, const N: usize>(
 // Indexing, where every length is the same, lets the compiler drop the bounds checks.
 #[allow(clippy::needless_range_loop)]
 #[inline(always)]
-fn tile<S: Simd, const ROWS: usize, const N: usize>(
+fn tile<S: Simd, V: Vector, const ROWS: usize, const N: usize>(
     s: S,
     (sums, sum_stride): (&mut [[f32; LANES]], usize),
     (x, x_stride): (&[f32], usize),
-    mut vectors: [&[[f32; LANES]]; N],
+    mut vectors: [&[V]; N],
+    ahead: usize,
 ) -> usize {
     let (len, mut held) = (vectors[0].len(), [[s.splat(0.0); N]; ROWS]);
     let mut inputs = [&x[..len]; ROWS];
@@ -80,10 +130,14 @@ fn tile<S: Simd, const ROWS: usize, const N: usize>(
         }
     }
     for t in 0..len {
+        let mut loaded = [s.splat(0.0); N];
+        for column in 0..N {
+            loaded[column] = vectors[column][t].load(s, ahead);
+        }
         for row in 0..ROWS {
             let input = s.splat(inputs[row][t]);
             for column in 0..N {
-                held[row][column] = input.mul_add(s.load(&vectors[column][t]), held[row][column]);
+                held[row][column] = input.mul_add(loaded[column], held[row][column]);
             }
         }
     }

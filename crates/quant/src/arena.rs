@@ -1,4 +1,4 @@
-//! Memory for packed weights.
+//! Memory for what a pass reads in bulk: packed weights, and cached keys and values.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
@@ -25,7 +25,7 @@ impl Arena {
     }
 
     /// `len` zeroed bytes that start on a cache line.
-    pub(crate) fn allocate(&mut self, len: usize) -> std::io::Result<Region> {
+    pub fn allocate(&mut self, len: usize) -> std::io::Result<Region> {
         let map = match &self.map {
             Some(map) if self.used.checked_add(len).is_some_and(|end| end <= map.len()) => {
                 Arc::clone(map)
@@ -48,7 +48,7 @@ impl Arena {
 }
 
 /// Bytes of a mapping that no other region covers.
-pub(crate) struct Region {
+pub struct Region {
     map: Arc<MmapRaw>,
     start: usize,
     len: usize,

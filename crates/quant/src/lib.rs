@@ -24,8 +24,8 @@ mod quantize;
 mod search;
 mod source;
 
-pub use arena::Arena;
+pub use arena::{Arena, Region};
 pub use format::{Format, UnknownFormat};
-pub use matmul::Matmul;
+pub use matmul::{Matmul, Routes, Stacked};
 pub use packed::Packed;
 pub use source::{Encoded, MatrixSource};

@@ -64,10 +64,6 @@ impl Packed {
         values.iter_mut().for_each(|value| *value *= self.scale);
     }
 
-    pub(crate) fn panels(&self) -> usize {
-        self.rows.div_ceil(LANES)
-    }
-
     pub(crate) fn panel(&self, index: usize) -> &[u8] {
         &self.bytes[index * self.panel_bytes..][..self.panel_bytes]
     }

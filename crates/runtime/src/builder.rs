@@ -50,20 +50,27 @@ impl<'a> EngineBuilder<'a> {
         self
     }
 
+    /// Loads a second drafter, or with None the target's MTP head. The planner compares the two as it
+    /// goes, and at each length of context uses the faster. Building fails if it does not fit the target.
+    pub fn rival(mut self, drafter: Option<&'a Checkpoint>) -> Self {
+        self.setup.rival = Some(drafter.map_or(DrafterSource::Mtp, DrafterSource::Checkpoint));
+        self
+    }
+
     /// Also guesses from the prompt and the reply so far, which needs no weights and suits any model.
     pub fn lookup(mut self) -> Self {
         self.setup.lookup = true;
         self
     }
 
-    /// Drops the drafter or the MTP head, but not the lookup.
+    /// Drops the drafters and the MTP head, but not the lookup.
     pub fn without_drafter(mut self) -> Self {
-        self.setup.drafter = None;
+        (self.setup.drafter, self.setup.rival) = (None, None);
         self
     }
 
     /// Lets loading shrink or drop the drafter and the lookup, where the model runs on its device
-    /// only so. [`Engine::savings`](crate::Engine::savings) tells what it did.
+    /// only so and has no [`rival`](Self::rival). [`Engine::savings`](crate::Engine::savings) tells what it did.
     pub fn optional_speculation(self) -> Self {
         EngineBuilder { is_speculation_optional: true, ..self }
     }

@@ -13,15 +13,11 @@ const SAMPLE_BYTES: usize = 64;
 
 /// `device` names the card, or the instruction set and the threads.
 pub(crate) fn file(folder: &Path, setup: &Setup<'_>, device: &str) -> Result<LearnedFile> {
-    let (drafter, role) = match setup.drafter {
-        Some(DrafterSource::Checkpoint(drafter)) => (Some(drafter), "drafter".to_owned()),
-        Some(DrafterSource::Quantized(drafter, format)) => (Some(drafter), format.to_string()),
-        Some(_) => (None, "built in".to_owned()),
-        None => (None, "none".to_owned()),
-    };
-    let settings = (device, role, setup.lookup, setup.options, setup.parallel);
+    let (drafters, formats): (Vec<_>, Vec<_>) = setup.drafters().map(DrafterSource::parts).unzip();
+    let roles = Vec::from_iter(drafters.iter().map(Option::is_some).zip(formats));
+    let settings = (device, roles, setup.lookup, setup.options, setup.parallel);
     let mut key = format!("{settings:?}").into_bytes();
-    for checkpoint in [Some(setup.target), drafter].into_iter().flatten() {
+    for checkpoint in [setup.target].into_iter().chain(drafters.into_iter().flatten()) {
         describe(checkpoint, &mut key)?;
     }
     Ok(LearnedFile::new(folder, &key))

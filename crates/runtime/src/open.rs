@@ -49,6 +49,8 @@ impl<'a> EngineBuilder<'a> {
             Some(None) => self.mtp(),
             None => self,
         };
+        let rival = drafters.rival.iter().map(|rival| rival.checkpoint.as_deref());
+        let builder = rival.fold(builder, EngineBuilder::rival);
         let builder = if drafters.lookup { builder.lookup() } else { builder };
         if drafters.is_optional { builder.optional_speculation() } else { builder }
     }

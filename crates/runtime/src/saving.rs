@@ -45,7 +45,7 @@ impl fmt::Display for Saving {
 
 impl<'a> EngineBuilder<'a> {
     pub(crate) fn may_drop_drafter(&self) -> bool {
-        self.is_speculation_optional && self.setup.drafter.is_some()
+        self.is_speculation_optional && self.setup.drafter.is_some() && self.setup.rival.is_none()
     }
 
     /// Settings that need less, each with what it gives up. Speed is given up before images are.
@@ -64,6 +64,9 @@ impl<'a> EngineBuilder<'a> {
 
     fn with_less_speculation(mut self) -> Vec<(Self, Vec<Saving>)> {
         let mut ways = Vec::new();
+        if self.setup.rival.is_some() {
+            return ways;
+        }
         if let Some(DrafterSource::Checkpoint(drafter)) = self.setup.drafter {
             self.setup.drafter = Some(DrafterSource::Quantized(drafter, SHRUNK));
             ways.push((self, vec![Saving::SmallerDrafter]));

@@ -3,18 +3,20 @@
 //! Each line is a name and some numbers. The first gives the version, and the last is `end`, so that
 //! a text which was cut short is refused.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
 use crate::guess::Weights;
-use crate::plan::{Gains, Pace, Slopes};
+use crate::plan::{Gains, Pace, Slopes, Standings};
 
 const HEADING: &str = "blockdraft-planner";
 /// It rises whenever a number changes its meaning, as with a new feature.
 const VERSION: u32 = 1;
 
 /// What a [`Planner`](crate::Planner) has learned: the shapes of its cost curves, the weights behind
-/// its chances, what drafts have gained, and the usual step. It holds no text and no token.
+/// its chances, what drafts have gained, which of two drafters leads, and the usual step.
+/// It holds no text and no token.
 ///
 /// `to_string` writes it, and `parse` reads it back exactly.
 ///
@@ -32,6 +34,7 @@ pub struct Learned {
     pub(crate) weights: Weights,
     pub(crate) pass_slopes: Slopes,
     pub(crate) draft_slopes: Slopes,
+    pub(crate) standings: Standings,
 }
 
 /// Why a text is not a [`Learned`].
@@ -76,6 +79,10 @@ impl fmt::Display for Learned {
                 line(&format!("{name}-slopes"), slopes)?;
             }
         }
+        for (&band, standing) in &self.standings.0 {
+            line("contest-band", &[band as f32])?;
+            line("contest-standing", standing)?;
+        }
         line("end", &[])
     }
 }
@@ -102,12 +109,14 @@ impl FromStr for Learned {
             weights: Weights::default(),
             pass_slopes: Slopes::new(),
             draft_slopes: Slopes::new(),
+            standings: Standings::default(),
         };
         for weights in &mut learned.weights {
             *weights = lines.numbers("weights")?;
         }
-        learned.pass_slopes = lines.slopes("pass-band", "pass-slopes")?;
-        learned.draft_slopes = lines.slopes("draft-band", "draft-slopes")?;
+        learned.pass_slopes = lines.bands("pass-band", "pass-slopes")?;
+        learned.draft_slopes = lines.bands("draft-band", "draft-slopes")?;
+        learned.standings = Standings(lines.bands("contest-band", "contest-standing")?);
         lines.numbers::<0>("end")?;
         Ok(learned)
     }
@@ -134,12 +143,16 @@ impl Lines<'_> {
         self.numbers(name).map(|[number]| number)
     }
 
-    fn slopes(&mut self, band: &'static str, slopes: &'static str) -> Result<Slopes, LearnedError> {
-        let mut bands = Slopes::new();
+    fn bands<const N: usize>(
+        &mut self,
+        band: &'static str,
+        values: &'static str,
+    ) -> Result<BTreeMap<u32, [f32; N]>, LearnedError> {
+        let mut bands = BTreeMap::new();
         while self.rest.peek().is_some_and(|line| line.starts_with(band)) {
             // No load is in a higher band, and this bounds how many there are.
             let band = (self.number(band)? as u32).min(usize::BITS - 1);
-            bands.insert(band, self.numbers(slopes)?);
+            bands.insert(band, self.numbers(values)?);
         }
         Ok(bands)
     }

@@ -108,7 +108,8 @@ fn compile(sh: &Shell) -> Result<Vec<Module>> {
         table.lines().filter_map(|line| line.trim_start().strip_prefix("X(")?.split(',').next());
     let mut jobs: Vec<_> = formats
         .map(|format| {
-            (format!("matmul_{format}"), "matmul.cu".to_owned(), vec![format!("-DFORMAT={format}")])
+            let defines = vec![format!("-DFORMAT={format}"), format!("-DIS_{format}")];
+            (format!("matmul_{format}"), "matmul.cu".to_owned(), defines)
         })
         .collect();
     for file in sources(sh)?.into_iter().filter(|file| file != "matmul.cu") {

@@ -6,6 +6,7 @@
 mod attention;
 mod buffer;
 mod delta_net;
+pub(crate) mod experts;
 pub(crate) mod lattice;
 pub(crate) mod math;
 mod matrix;
@@ -20,11 +21,11 @@ use blockdraft_verify::{Lattice, Sampler, Step, Tree};
 use self::attention::{Kv, visible_slots};
 pub(crate) use self::buffer::Buffer;
 use self::delta_net::State;
-use self::math::{rms_norm, sigmoid, silu};
+use self::math::{dot, rms_norm, sigmoid, silu};
 use self::matrix::{multiply, row_of};
 use crate::{
-    Activation, Backend, Convolution, DeltaNet, KvShape, Layout, Mask, Norm, Result, Rotation,
-    Selector, StateShape,
+    Activation, Backend, Convolution, DeltaNet, KvShape, Layout, Mask, Mixture, Norm, Result,
+    Rotation, Selector, StateShape,
 };
 
 /// A slow scalar backend. It decodes quantized weights, and never rounds the inputs to them.
@@ -162,6 +163,16 @@ impl Backend for Reference {
         *out = multiply(up, x);
         out.combine(&multiply(gate, x), |up, gate| up * silu(gate));
         Ok(())
+    }
+
+    fn add_experts(&mut self, sum: &mut Buffer, mixture: Mixture<'_, Self>) -> Result<()> {
+        let Mixture { experts: all, x, scores, shared } = mixture;
+        experts::add(sum, [x, scores], shared, all.routing, |stack, expert, x| {
+            let stack = [&all.gate, &all.up, &all.down][stack];
+            let outputs = stack.matrix.shape().0 / all.routing.experts;
+            let rows = (expert * outputs..).take(outputs).map(|row| row_of(&stack.matrix, row));
+            Ok(rows.map(|weights| stack.scales[expert] * dot(&weights, x)).collect())
+        })
     }
 
     fn rope_angles(

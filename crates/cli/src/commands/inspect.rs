@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use blockdraft_hub::{Extent, bundled};
-use blockdraft_runtime::fingerprint;
+use blockdraft_runtime::{ModelConfig, fingerprint};
 use serde_json::{Map, Value, json};
 
 use crate::hub::hub;
@@ -42,6 +42,10 @@ pub(crate) fn run(args: Args) -> Result<()> {
         parameters += tensor.shape().iter().product::<usize>();
     }
     let bytes: usize = types.values().sum();
+    let experts = ModelConfig::read(&checkpoint).ok().and_then(|config| {
+        let own = config.spec.layers.iter().find_map(|layer| layer.feed_forward.experts())?;
+        Some((own.routing.experts, own.routing.chosen, config.expert_weights()))
+    });
 
     if args.json {
         let tensors = checkpoint.tensors().map(
@@ -49,6 +53,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         );
         return print(json!({
             "architecture": architecture, "format": format, "parameters": parameters, "bytes": bytes, "types": types,
+            "experts": experts.map(|(count, chosen, [all, active])| json!({ "count": count, "chosen": chosen, "parameters": all, "active_parameters": active })),
             "fingerprint": fingerprint, "model_card": card, "settings": settings, "tensors": Vec::from_iter(tensors),
         }));
     }
@@ -60,6 +65,11 @@ pub(crate) fn run(args: Args) -> Result<()> {
         size(bytes)
     ))?;
     types.iter().try_for_each(|(name, &bytes)| print(format_args!("  {name}: {}", size(bytes))))?;
+    if let Some((count, chosen, [all, active])) = experts {
+        print(format_args!(
+            "experts: {chosen} of {count} for each token, or {active} of their {all} parameters"
+        ))?;
+    }
     fingerprint.map(|hash| print(format_args!("fingerprint: {hash}"))).transpose()?;
     print("settings:")?;
     settings.iter().try_for_each(|(key, value)| print(format_args!("  {key}: {value}")))?;

@@ -8,9 +8,11 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use blockdraft_backend::Segment;
+use blockdraft_backend::{KvFormat, Segment};
 use blockdraft_kv::PAGE_LEN;
-use blockdraft_parallel::{Floats, Ints, Isa, LANES, Simd, accumulate_runs, exp, vectorize};
+use blockdraft_parallel::{
+    Floats, Ints, Isa, LANES, Simd, accumulate_halves, accumulate_runs, exp, vectorize,
+};
 
 use super::{Attention, CHUNK, Group, Vector, at_least};
 use crate::cache::Side;
@@ -18,6 +20,8 @@ use crate::cache::Side;
 /// A weight of 1 as an integer. A whole chunk of them fits in 31 bits.
 const UNIT: f32 = ((1 << 30) / CHUNK) as f32;
 const TILES_PER_PAGE: usize = PAGE_LEN / LANES;
+/// More queries than this repay widening a plane once for all of them.
+const MOST_DIRECT_QUERIES: usize = 12;
 
 thread_local! {
     static SCRATCH: RefCell<[Vec<Vector>; 4]> = const { RefCell::new([const { Vec::new() }; 4]) };
@@ -53,15 +57,15 @@ impl Attention<'_> {
         let entries = self.entries(segment, nodes.end, &positions);
         let pages = &segment.pages[entries.start / PAGE_LEN..entries.end.div_ceil(PAGE_LEN)];
         let tiles = entries.len().div_ceil(LANES);
-        // Planes in the order that they are read: the keys of every page, then the values.
+        // Planes in the order that they are read: the keys of every page, the values, and then the first
+        // of the next head, which is this thread's next task.
         let plane_at = |step: usize| {
-            let side = if step < pages.len() { Side::Keys } else { Side::Values };
-            kv.plane(
-                pages[step.min(2 * pages.len() - 1) % pages.len()],
-                self.layer * kv.shape.heads + head,
-                side,
-            )
+            let (turn, page) = (step / pages.len(), pages[step % pages.len()]);
+            let head = (head + turn / 2).min(kv.shape.heads - 1);
+            let side = if turn == 1 { Side::Values } else { Side::Keys };
+            kv.plane(page, self.layer * kv.shape.heads + head, side)
         };
+        let is_direct = kv.shape.format == KvFormat::F16 && count <= MOST_DIRECT_QUERIES;
 
         let queries = at_least(queries, count * head_dim / LANES).as_flattened_mut();
         let scale = 1.0 / (head_dim as f32).sqrt();
@@ -74,10 +78,16 @@ impl Attention<'_> {
             (at_least(plane, TILES_PER_PAGE * head_dim), at_least(scores, count * tiles));
         scores.fill([0.0; LANES]);
         for page in 0..pages.len() {
-            kv.decode(s, Side::Keys, plane_at(page), plane_at(page + 1), plane);
-            let first = page * TILES_PER_PAGE;
-            let keys = (&plane[..TILES_PER_PAGE.min(tiles - first) * head_dim], head_dim, head_dim);
-            accumulate_runs(s, count, (&mut scores[first..], tiles), (queries, head_dim), keys);
+            let (stored, next, first) = (plane_at(page), plane_at(page + 1), page * TILES_PER_PAGE);
+            let len = TILES_PER_PAGE.min(tiles - first) * head_dim;
+            let (sums, x) = ((&mut scores[first..], tiles), (&*queries, head_dim));
+            if is_direct {
+                let keys = (&stored.as_chunks().0[..len], head_dim, head_dim);
+                accumulate_halves(s, count, sums, x, keys, next);
+            } else {
+                kv.decode(s, Side::Keys, stored, next, plane);
+                accumulate_runs(s, count, sums, x, (&plane[..len], head_dim, head_dim));
+            }
         }
 
         let limits = at_least(limits, tiles);
@@ -94,23 +104,18 @@ impl Attention<'_> {
         }
 
         for page in 0..pages.len() {
-            kv.decode(
-                s,
-                Side::Values,
-                plane_at(pages.len() + page),
-                plane_at(pages.len() + page + 1),
-                plane,
-            );
+            let (stored, next) = (plane_at(pages.len() + page), plane_at(pages.len() + page + 1));
             // Slots past the last entry may hold anything, and 0 times NaN is NaN.
             let used = PAGE_LEN.min(entries.len() - page * PAGE_LEN);
             let weights = (&scores.as_flattened()[page * PAGE_LEN..], tiles * LANES);
-            accumulate_runs(
-                s,
-                count,
-                (&mut partials[2..], partial_len),
-                weights,
-                (plane, PAGE_LEN, used),
-            );
+            let sums = (&mut partials[2..], partial_len);
+            if is_direct {
+                let values = (stored.as_chunks().0, PAGE_LEN, used);
+                accumulate_halves(s, count, sums, weights, values, next);
+            } else {
+                kv.decode(s, Side::Values, stored, next, plane);
+                accumulate_runs(s, count, sums, weights, (plane, PAGE_LEN, used));
+            }
         }
     }
 

@@ -8,6 +8,8 @@ pub const ROUNDED_BYTES: u32 = 2560;
 pub const FLOAT_STEP: u32 = 64;
 pub const FLOAT_BYTES: u32 = 2048;
 pub const MOST_PARTS: u32 = 4;
+pub const WIDE_GROUPS: u32 = 8;
+pub const WIDE_TILES: u32 = 8;
 pub const ROW_THREADS: u32 = 256;
 pub const STRIPE_TILES: u32 = 4;
 pub const ATTEND_THREADS: u32 = 256;
@@ -21,6 +23,7 @@ pub const MERGE_PARTS: u32 = 4;
 pub const MERGE_SHARED_BYTES: u32 = 8192;
 pub const F32_SPLITS: u32 = 8;
 pub const MOST_CHUNKS: u32 = 512;
+pub const ROUTE_THREADS: u32 = 1024;
 pub const MOST_TAPS: u32 = 4;
 pub const DELTA_COLUMNS: u32 = 16;
 pub const DELTA_SHARED_BYTES: u32 = 17664;
@@ -54,6 +57,36 @@ const _: () = {
     ["Offset of field: Rows::rounded"][::core::mem::offset_of!(Rows, rounded) - 8usize];
     ["Offset of field: Rows::columns"][::core::mem::offset_of!(Rows, columns) - 16usize];
     ["Offset of field: Rows::groups"][::core::mem::offset_of!(Rows, groups) - 20usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct NormStart {
+    pub out: Rows,
+    pub gain: ::core::ffi::c_ulonglong,
+    pub squares: ::core::ffi::c_ulonglong,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of NormStart"][::core::mem::size_of::<NormStart>() - 40usize];
+    ["Alignment of NormStart"][::core::mem::align_of::<NormStart>() - 8usize];
+    ["Offset of field: NormStart::out"][::core::mem::offset_of!(NormStart, out) - 0usize];
+    ["Offset of field: NormStart::gain"][::core::mem::offset_of!(NormStart, gain) - 24usize];
+    ["Offset of field: NormStart::squares"][::core::mem::offset_of!(NormStart, squares) - 32usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct NormEnd {
+    pub squares: ::core::ffi::c_ulonglong,
+    pub columns: ::core::ffi::c_int,
+    pub epsilon: f32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of NormEnd"][::core::mem::size_of::<NormEnd>() - 16usize];
+    ["Alignment of NormEnd"][::core::mem::align_of::<NormEnd>() - 8usize];
+    ["Offset of field: NormEnd::squares"][::core::mem::offset_of!(NormEnd, squares) - 0usize];
+    ["Offset of field: NormEnd::columns"][::core::mem::offset_of!(NormEnd, columns) - 8usize];
+    ["Offset of field: NormEnd::epsilon"][::core::mem::offset_of!(NormEnd, epsilon) - 12usize];
 };
 #[repr(C)]
 #[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
@@ -168,33 +201,161 @@ const _: () = {
 };
 #[repr(C)]
 #[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct ExpertBatch {
+    pub expert: ::core::ffi::c_int,
+    pub rows: ::core::ffi::c_int,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of ExpertBatch"][::core::mem::size_of::<ExpertBatch>() - 8usize];
+    ["Alignment of ExpertBatch"][::core::mem::align_of::<ExpertBatch>() - 4usize];
+    ["Offset of field: ExpertBatch::expert"][::core::mem::offset_of!(ExpertBatch, expert) - 0usize];
+    ["Offset of field: ExpertBatch::rows"][::core::mem::offset_of!(ExpertBatch, rows) - 4usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
 pub struct MatmulArgs {
     pub parts: [MatmulPart; 4usize],
     pub x: ::core::ffi::c_ulonglong,
     pub codebook: ::core::ffi::c_ulonglong,
-    pub gated: Rows,
+    pub norm: NormEnd,
+    pub next: NormStart,
+    pub arrivals: ::core::ffi::c_ulonglong,
+    pub batches: ::core::ffi::c_ulonglong,
+    pub expert_scales: [::core::ffi::c_ulonglong; 2usize],
     pub groups: ::core::ffi::c_int,
     pub rows: ::core::ffi::c_int,
     pub steps: ::core::ffi::c_int,
     pub stages: ::core::ffi::c_int,
     pub mode: ::core::ffi::c_int,
     pub order: ::core::ffi::c_int,
+    pub splits: ::core::ffi::c_int,
+    pub row_scales_at: ::core::ffi::c_int,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of MatmulArgs"][::core::mem::size_of::<MatmulArgs>() - 192usize];
+    ["Size of MatmulArgs"][::core::mem::size_of::<MatmulArgs>() - 264usize];
     ["Alignment of MatmulArgs"][::core::mem::align_of::<MatmulArgs>() - 8usize];
     ["Offset of field: MatmulArgs::parts"][::core::mem::offset_of!(MatmulArgs, parts) - 0usize];
     ["Offset of field: MatmulArgs::x"][::core::mem::offset_of!(MatmulArgs, x) - 128usize];
     ["Offset of field: MatmulArgs::codebook"]
         [::core::mem::offset_of!(MatmulArgs, codebook) - 136usize];
-    ["Offset of field: MatmulArgs::gated"][::core::mem::offset_of!(MatmulArgs, gated) - 144usize];
-    ["Offset of field: MatmulArgs::groups"][::core::mem::offset_of!(MatmulArgs, groups) - 168usize];
-    ["Offset of field: MatmulArgs::rows"][::core::mem::offset_of!(MatmulArgs, rows) - 172usize];
-    ["Offset of field: MatmulArgs::steps"][::core::mem::offset_of!(MatmulArgs, steps) - 176usize];
-    ["Offset of field: MatmulArgs::stages"][::core::mem::offset_of!(MatmulArgs, stages) - 180usize];
-    ["Offset of field: MatmulArgs::mode"][::core::mem::offset_of!(MatmulArgs, mode) - 184usize];
-    ["Offset of field: MatmulArgs::order"][::core::mem::offset_of!(MatmulArgs, order) - 188usize];
+    ["Offset of field: MatmulArgs::norm"][::core::mem::offset_of!(MatmulArgs, norm) - 144usize];
+    ["Offset of field: MatmulArgs::next"][::core::mem::offset_of!(MatmulArgs, next) - 160usize];
+    ["Offset of field: MatmulArgs::arrivals"]
+        [::core::mem::offset_of!(MatmulArgs, arrivals) - 200usize];
+    ["Offset of field: MatmulArgs::batches"]
+        [::core::mem::offset_of!(MatmulArgs, batches) - 208usize];
+    ["Offset of field: MatmulArgs::expert_scales"]
+        [::core::mem::offset_of!(MatmulArgs, expert_scales) - 216usize];
+    ["Offset of field: MatmulArgs::groups"][::core::mem::offset_of!(MatmulArgs, groups) - 232usize];
+    ["Offset of field: MatmulArgs::rows"][::core::mem::offset_of!(MatmulArgs, rows) - 236usize];
+    ["Offset of field: MatmulArgs::steps"][::core::mem::offset_of!(MatmulArgs, steps) - 240usize];
+    ["Offset of field: MatmulArgs::stages"][::core::mem::offset_of!(MatmulArgs, stages) - 244usize];
+    ["Offset of field: MatmulArgs::mode"][::core::mem::offset_of!(MatmulArgs, mode) - 248usize];
+    ["Offset of field: MatmulArgs::order"][::core::mem::offset_of!(MatmulArgs, order) - 252usize];
+    ["Offset of field: MatmulArgs::splits"][::core::mem::offset_of!(MatmulArgs, splits) - 256usize];
+    ["Offset of field: MatmulArgs::row_scales_at"]
+        [::core::mem::offset_of!(MatmulArgs, row_scales_at) - 260usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct Choice {
+    pub expert: ::core::ffi::c_int,
+    pub place: ::core::ffi::c_int,
+    pub weight: f32,
+    pub unused: ::core::ffi::c_int,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Choice"][::core::mem::size_of::<Choice>() - 16usize];
+    ["Alignment of Choice"][::core::mem::align_of::<Choice>() - 4usize];
+    ["Offset of field: Choice::expert"][::core::mem::offset_of!(Choice, expert) - 0usize];
+    ["Offset of field: Choice::place"][::core::mem::offset_of!(Choice, place) - 4usize];
+    ["Offset of field: Choice::weight"][::core::mem::offset_of!(Choice, weight) - 8usize];
+    ["Offset of field: Choice::unused"][::core::mem::offset_of!(Choice, unused) - 12usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct Routing {
+    pub scores: ::core::ffi::c_ulonglong,
+    pub choices: ::core::ffi::c_ulonglong,
+    pub rows: ::core::ffi::c_int,
+    pub score_columns: ::core::ffi::c_int,
+    pub experts: ::core::ffi::c_int,
+    pub chosen: ::core::ffi::c_int,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of Routing"][::core::mem::size_of::<Routing>() - 32usize];
+    ["Alignment of Routing"][::core::mem::align_of::<Routing>() - 8usize];
+    ["Offset of field: Routing::scores"][::core::mem::offset_of!(Routing, scores) - 0usize];
+    ["Offset of field: Routing::choices"][::core::mem::offset_of!(Routing, choices) - 8usize];
+    ["Offset of field: Routing::rows"][::core::mem::offset_of!(Routing, rows) - 16usize];
+    ["Offset of field: Routing::score_columns"]
+        [::core::mem::offset_of!(Routing, score_columns) - 20usize];
+    ["Offset of field: Routing::experts"][::core::mem::offset_of!(Routing, experts) - 24usize];
+    ["Offset of field: Routing::chosen"][::core::mem::offset_of!(Routing, chosen) - 28usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct RouteArgs {
+    pub routing: Routing,
+    pub batches: ::core::ffi::c_ulonglong,
+    pub batch_count: ::core::ffi::c_int,
+    pub batch_rows: ::core::ffi::c_int,
+    pub renormalises: ::core::ffi::c_int,
+    pub unused: ::core::ffi::c_int,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of RouteArgs"][::core::mem::size_of::<RouteArgs>() - 56usize];
+    ["Alignment of RouteArgs"][::core::mem::align_of::<RouteArgs>() - 8usize];
+    ["Offset of field: RouteArgs::routing"][::core::mem::offset_of!(RouteArgs, routing) - 0usize];
+    ["Offset of field: RouteArgs::batches"][::core::mem::offset_of!(RouteArgs, batches) - 32usize];
+    ["Offset of field: RouteArgs::batch_count"]
+        [::core::mem::offset_of!(RouteArgs, batch_count) - 40usize];
+    ["Offset of field: RouteArgs::batch_rows"]
+        [::core::mem::offset_of!(RouteArgs, batch_rows) - 44usize];
+    ["Offset of field: RouteArgs::renormalises"]
+        [::core::mem::offset_of!(RouteArgs, renormalises) - 48usize];
+    ["Offset of field: RouteArgs::unused"][::core::mem::offset_of!(RouteArgs, unused) - 52usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct DealArgs {
+    pub routing: Routing,
+    pub out: Rows,
+    pub x: ::core::ffi::c_ulonglong,
+    pub norm: NormEnd,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of DealArgs"][::core::mem::size_of::<DealArgs>() - 80usize];
+    ["Alignment of DealArgs"][::core::mem::align_of::<DealArgs>() - 8usize];
+    ["Offset of field: DealArgs::routing"][::core::mem::offset_of!(DealArgs, routing) - 0usize];
+    ["Offset of field: DealArgs::out"][::core::mem::offset_of!(DealArgs, out) - 32usize];
+    ["Offset of field: DealArgs::x"][::core::mem::offset_of!(DealArgs, x) - 56usize];
+    ["Offset of field: DealArgs::norm"][::core::mem::offset_of!(DealArgs, norm) - 64usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct MixArgs {
+    pub routing: Routing,
+    pub sum: Rows,
+    pub results: ::core::ffi::c_ulonglong,
+    pub shared: ::core::ffi::c_ulonglong,
+    pub next: NormStart,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of MixArgs"][::core::mem::size_of::<MixArgs>() - 112usize];
+    ["Alignment of MixArgs"][::core::mem::align_of::<MixArgs>() - 8usize];
+    ["Offset of field: MixArgs::routing"][::core::mem::offset_of!(MixArgs, routing) - 0usize];
+    ["Offset of field: MixArgs::sum"][::core::mem::offset_of!(MixArgs, sum) - 32usize];
+    ["Offset of field: MixArgs::results"][::core::mem::offset_of!(MixArgs, results) - 56usize];
+    ["Offset of field: MixArgs::shared"][::core::mem::offset_of!(MixArgs, shared) - 64usize];
+    ["Offset of field: MixArgs::next"][::core::mem::offset_of!(MixArgs, next) - 72usize];
 };
 #[repr(C)]
 #[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
@@ -280,16 +441,18 @@ pub struct NormArgs {
     pub gain: ::core::ffi::c_ulonglong,
     pub epsilon: f32,
     pub adds: ::core::ffi::c_int,
+    pub next: NormStart,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of NormArgs"][::core::mem::size_of::<NormArgs>() - 48usize];
+    ["Size of NormArgs"][::core::mem::size_of::<NormArgs>() - 88usize];
     ["Alignment of NormArgs"][::core::mem::align_of::<NormArgs>() - 8usize];
     ["Offset of field: NormArgs::out"][::core::mem::offset_of!(NormArgs, out) - 0usize];
     ["Offset of field: NormArgs::x"][::core::mem::offset_of!(NormArgs, x) - 24usize];
     ["Offset of field: NormArgs::gain"][::core::mem::offset_of!(NormArgs, gain) - 32usize];
     ["Offset of field: NormArgs::epsilon"][::core::mem::offset_of!(NormArgs, epsilon) - 40usize];
     ["Offset of field: NormArgs::adds"][::core::mem::offset_of!(NormArgs, adds) - 44usize];
+    ["Offset of field: NormArgs::next"][::core::mem::offset_of!(NormArgs, next) - 48usize];
 };
 #[repr(C)]
 #[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
@@ -621,12 +784,13 @@ pub struct DeltaArgs {
     pub convolution: ::core::ffi::c_ulonglong,
     pub decay: ::core::ffi::c_ulonglong,
     pub gain: ::core::ffi::c_ulonglong,
+    pub arrivals: ::core::ffi::c_ulonglong,
     pub epsilon: f32,
     pub layer: ::core::ffi::c_int,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of DeltaArgs"][::core::mem::size_of::<DeltaArgs>() - 168usize];
+    ["Size of DeltaArgs"][::core::mem::size_of::<DeltaArgs>() - 176usize];
     ["Alignment of DeltaArgs"][::core::mem::align_of::<DeltaArgs>() - 8usize];
     ["Offset of field: DeltaArgs::shape"][::core::mem::offset_of!(DeltaArgs, shape) - 0usize];
     ["Offset of field: DeltaArgs::tables"][::core::mem::offset_of!(DeltaArgs, tables) - 40usize];
@@ -642,8 +806,10 @@ const _: () = {
         [::core::mem::offset_of!(DeltaArgs, convolution) - 136usize];
     ["Offset of field: DeltaArgs::decay"][::core::mem::offset_of!(DeltaArgs, decay) - 144usize];
     ["Offset of field: DeltaArgs::gain"][::core::mem::offset_of!(DeltaArgs, gain) - 152usize];
-    ["Offset of field: DeltaArgs::epsilon"][::core::mem::offset_of!(DeltaArgs, epsilon) - 160usize];
-    ["Offset of field: DeltaArgs::layer"][::core::mem::offset_of!(DeltaArgs, layer) - 164usize];
+    ["Offset of field: DeltaArgs::arrivals"]
+        [::core::mem::offset_of!(DeltaArgs, arrivals) - 160usize];
+    ["Offset of field: DeltaArgs::epsilon"][::core::mem::offset_of!(DeltaArgs, epsilon) - 168usize];
+    ["Offset of field: DeltaArgs::layer"][::core::mem::offset_of!(DeltaArgs, layer) - 172usize];
 };
 #[repr(C)]
 #[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]

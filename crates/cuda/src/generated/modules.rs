@@ -28,6 +28,7 @@
     ("attention_f32", include_bytes!("attention_f32.ptx.deflate")),
     ("attention_merge", include_bytes!("attention_merge.ptx.deflate")),
     ("delta_net", include_bytes!("delta_net.ptx.deflate")),
+    ("experts", include_bytes!("experts.ptx.deflate")),
     ("kv", include_bytes!("kv.ptx.deflate")),
     ("lattice", include_bytes!("lattice.ptx.deflate")),
     ("rows", include_bytes!("rows.ptx.deflate")),

@@ -19,15 +19,13 @@ const SETTINGS: [&str; 3] = ["config.json", "processor_config.json", "preprocess
 
 /// `arithmetic` tells the backend from any other whose rounding could differ.
 pub(crate) fn of_decoder(setup: &Setup<'_>, arithmetic: &str, threads: usize) -> Result<Digest> {
-    let (drafter, shrunk) = match setup.drafter {
-        Some(DrafterSource::Checkpoint(drafter)) => (Some(drafter), None),
-        Some(DrafterSource::Quantized(drafter, format)) => (Some(drafter), Some(format)),
-        Some(DrafterSource::Mtp) | None => (None, None),
-    };
-    let roles = [setup.drafter.is_some(), drafter.is_some(), setup.tower.is_some()];
+    let (drafters, shrunk): (Vec<_>, Vec<_>) = setup.drafters().map(DrafterSource::parts).unzip();
+    let roles = Vec::from_iter(drafters.iter().chain([&setup.tower]).map(Option::is_some));
     let settings =
         format!("{arithmetic}, {}, {:?}, {roles:?}, {shrunk:?}", Isa::best(), setup.options);
-    let files = Vec::from_iter([Some(setup.target), drafter, setup.tower].into_iter().flatten());
+    let files = Vec::from_iter(
+        [&[Some(setup.target)], &drafters[..], &[setup.tower]].concat().into_iter().flatten(),
+    );
     let pool =
         ThreadPool::new(threads).map_err(|cause| BackendError::Threads { threads, cause })?;
     let mut digests = vec![digest([settings]), of_program()?, of_mathematics()];

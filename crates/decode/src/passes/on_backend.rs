@@ -15,15 +15,15 @@ use crate::memory_plan::WeightBytes;
 pub(crate) struct OnBackend<B: Backend> {
     pub(super) model: Model<B>,
     pub(super) drafters: Vec<Box<dyn Drafter<B>>>,
-    /// The one that follows the sequences.
-    pub(super) active: Option<usize>,
+    /// The numbers of those that follow the sequences: at most two.
+    pub(super) active: Vec<usize>,
     pub(super) tower: Option<VisionTower<B>>,
     pub(super) begun_image: Option<BegunImage<B>>,
     /// After all that holds its memory, since fields are dropped in order.
     pub(super) backend: B,
     pub(super) options: LoadOptions,
-    /// The output head's share of the target's weights.
-    pub(super) head_share: f32,
+    /// The target's weights that one row goes through.
+    pub(super) row_weights: usize,
     pub(super) sequences: Vec<Sequence>,
     weights: WeightBytes,
     taps: Vec<usize>,
@@ -33,26 +33,28 @@ impl<B: Backend> OnBackend<B> {
     pub(crate) fn load(mut backend: B, setup: &Setup<'_>) -> Result<Self> {
         let Setup { target, options, .. } = *setup;
         let loaded = |backend: &B| backend.usage().map_or(0, |usage| usage.weights);
-        // The drafter goes first, so that a misfit is refused before the long part of loading.
-        let mut drafter =
-            setup.drafter.map(|source| source.load(&mut backend, target, options)).transpose()?;
+        // Drafters go first, so that a misfit is refused before the long part of loading.
+        let drafters = setup.drafters().map(|source| source.load(&mut backend, target, options));
+        let mut drafters: Vec<_> = drafters.collect::<Result<_>>()?;
         let mut weights = WeightBytes { drafter: loaded(&backend), ..WeightBytes::default() };
         let model = Model::load(&mut backend, target, options)?;
         weights.target = loaded(&backend) - weights.drafter;
         let config = model.config();
         let load_tower = |tower| VisionTower::load(&mut backend, tower, config, options);
         let tower = setup.tower.map(load_tower).transpose()?;
-        if let Some(drafter) = drafter.as_mut().filter(|_| setup.checkpoints > 0) {
+        for drafter in drafters.iter_mut().filter(|_| setup.checkpoints > 0) {
             // It can then go back as far as the target, and so costs the prefix cache no hit.
             drafter.retain(config.reach().unwrap_or(usize::MAX));
         }
         let all: usize =
             target.tensors().map(|tensor| tensor.shape().iter().product::<usize>()).sum();
+        let [experts, chosen] = config.expert_weights();
         Ok(OnBackend {
-            head_share: (config.vocab * config.hidden) as f32 / all as f32,
+            // Packed weights count for less than they are, so the difference alone may be too small.
+            row_weights: all.saturating_sub(experts).max(config.vocab * config.hidden) + chosen,
             model,
-            active: drafter.as_ref().map(|_| 0),
-            drafters: Vec::from_iter(drafter),
+            active: (0..drafters.len()).collect(),
+            drafters,
             tower,
             begun_image: None,
             backend,
@@ -74,8 +76,9 @@ impl<B: Backend> Passes for OnBackend<B> {
     }
 
     fn forward(&mut self, inputs: &[Input<'_>]) -> Result<()> {
-        let taps = self.active.map_or(&self.taps[..], |number| self.drafters[number].taps());
-        Ok(self.model.forward(&mut self.backend, inputs, taps).map(drop)?)
+        let mut readers = Vec::from_iter(self.active.iter().map(|&own| self.drafters[own].taps()));
+        readers.extend(readers.is_empty().then_some(&self.taps[..]));
+        Ok(self.model.forward_for(&mut self.backend, inputs, &readers).map(drop)?)
     }
 
     fn walk(&mut self, trees: &mut [(&Tree, &mut Sampler)]) -> Result<Vec<Vec<Step>>> {
@@ -107,9 +110,9 @@ impl<B: Backend> Passes for OnBackend<B> {
             kept.push((sequence, tokens, Vec::from_iter(path.iter().map(|node| first_row + node))));
             first_row += tree.width();
         }
-        if let Some(number) = self.active {
+        for (reader, &number) in self.active.iter().enumerate() {
             let accepted = kept.iter().map(|(own, tokens, rows)| Accepted::new(*own, tokens, rows));
-            let target = self.model.as_target();
+            let target = self.model.target_for(reader);
             self.drafters[number].extend(&mut self.backend, &target, &Vec::from_iter(accepted))?;
         }
         for (sequence, tokens, _) in kept {

@@ -1,4 +1,4 @@
-//! The texts in the caches. The target's and the drafter's always hold the same.
+//! The texts in the caches. The target's and the drafters' always hold the same.
 
 use blockdraft_backend::Backend;
 use blockdraft_draft::Drafter;
@@ -18,7 +18,7 @@ pub(super) struct Sequence {
 
 /// What the scheduler needs of the caches, besides what the prefix cache does.
 pub(crate) trait Cached: Sequences {
-    /// The tokens that both caches hold.
+    /// The tokens that every cache holds.
     fn committed(&self, sequence: usize) -> &[u32] {
         self.text(sequence).tokens
     }
@@ -55,8 +55,8 @@ impl<B: Backend> Sequences for OnBackend<B> {
     fn truncate(&mut self, sequence: usize, len: usize) {
         let len = len.min(self.committed(sequence).len());
         let kept = self.model.truncate(sequence, len);
-        let also_kept =
-            self.active.map_or(kept, |number| self.drafters[number].truncate(sequence, kept));
+        let drafters = self.active.iter().map(|&own| self.drafters[own].truncate(sequence, kept));
+        let also_kept = drafters.fold(kept, usize::min);
         let Sequence { committed, images, .. } = self.sequence(sequence);
         committed.truncate(also_kept);
         images.retain(|image| image.positions.start < also_kept);
@@ -67,14 +67,14 @@ impl<B: Backend> Sequences for OnBackend<B> {
 
     fn can_go_back(&self, sequence: usize, len: usize) -> bool {
         self.model.can_go_back(sequence, len)
-            && self.drafter().is_none_or(|drafter| drafter.can_go_back(sequence, len))
+            && self.following().all(|drafter| drafter.can_go_back(sequence, len))
     }
 
     fn fork(&mut self, from: usize, to: usize) -> Result<()> {
         // Should a copy fail, `to` must not claim its old text.
         self.truncate(to, 0);
         self.model.fork(&mut self.backend, from, to)?;
-        if let Some(number) = self.active {
+        for &number in &self.active {
             self.drafters[number].fork(&mut self.backend, from, to)?;
         }
         *self.sequence(to) = self.sequence(from).clone();
@@ -84,7 +84,7 @@ impl<B: Backend> Sequences for OnBackend<B> {
 
 impl<B: Backend> Cached for OnBackend<B> {
     fn retained(&self) -> Option<usize> {
-        self.model.config().reach().max(self.drafter().and_then(Drafter::retained))
+        self.following().map(Drafter::retained).fold(self.model.config().reach(), Option::max)
     }
 
     fn assign(&mut self, sequence: usize, scope: Scope, images: Vec<ImageSpan>) {

@@ -1,4 +1,4 @@
-//! A sequence as pieces of bytes: the target's parts, and then the drafter's.
+//! A sequence as pieces of bytes: the target's parts, and then the drafters'.
 
 use std::ops::Range;
 
@@ -25,15 +25,19 @@ pub(crate) trait Stored {
 impl<B: Backend> OnBackend<B> {
     fn parts(&mut self, sequence: usize) -> (Vec<Part<'_, B>>, &mut B) {
         let mut parts = self.model.parts();
-        if let Some(number) = self.active {
-            parts.extend(self.drafters[number].parts(sequence));
+        for (number, drafter) in self.drafters.iter_mut().enumerate() {
+            if self.active.contains(&number) {
+                parts.extend(drafter.parts(sequence));
+            }
         }
         (parts, &mut self.backend)
     }
 
     fn settle(&mut self, sequence: usize) -> Result<()> {
-        let Some(number) = self.active else { return Ok(()) };
-        Ok(self.drafters[number].settle(&mut self.backend, sequence)?)
+        for &number in &self.active {
+            self.drafters[number].settle(&mut self.backend, sequence)?;
+        }
+        Ok(())
     }
 }
 
@@ -61,7 +65,7 @@ impl<B: Backend> Stored for OnBackend<B> {
         self.sequence(sequence).committed.clear();
         let lacking =
             self.parts(sequence).0.iter_mut().map(|part| part.lay_out(sequence, len)).collect();
-        if let Some(number) = self.active {
+        for &number in &self.active {
             self.drafters[number].laid_out(sequence, len);
         }
         Ok(lacking)

@@ -106,7 +106,7 @@ fn both_ways(
     let mut passes = OnBackend::load(cpu(threads), &setup).unwrap();
     let rng = fastrand::Rng::with_seed(1);
     passes.drafters.push(Box::new(Oracle { truth, seen: 0, lead, rng }));
-    passes.active = Some(0);
+    passes.active = vec![0];
     (decoder.planner, decoder.lookup) = (passes.new_planner(), lookup);
     decoder.passes = Box::new(passes);
     let found = decoder.generate(request).unwrap();
@@ -212,8 +212,10 @@ fn every_drafter_on_the_targets_vocabulary_keeps_to_a_shortlist() {
         let mut passes = Decoder::load(Cpu::new(Isa::best(), 1).unwrap(), &setup).unwrap().passes;
         passes.append(ALONE, &[1, 2, 3], Logits::None).unwrap();
         let is_listed = [None, Some(&list)].map(|list| {
-            let lattice =
-                passes.draft(&[Anchor::new(ALONE, 4).with_shortlist(list)], 3).unwrap().remove(0);
+            let lattice = passes
+                .draft(0, &[Anchor::new(ALONE, 4).with_shortlist(list)], 3)
+                .unwrap()
+                .remove(0);
             (0..3)
                 .flat_map(|position| lattice.candidates(position))
                 .all(|id| !(48..496).contains(id))

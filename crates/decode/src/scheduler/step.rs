@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use blockdraft_draft::Anchor;
-use blockdraft_verify::{Draft, Guesser, Timing};
+use blockdraft_verify::{Draft, Guesser, Lattice, Timing};
 
 use super::job::{Job, walk};
 use super::{Observer, Rows, Scheduler};
@@ -12,6 +12,10 @@ use crate::{Decoder, StepRecord};
 
 fn guessers<'a>(jobs: &'a [&mut Job<'_>]) -> Vec<&'a Guesser> {
     jobs.iter().flat_map(|job| &job.guesser).collect()
+}
+
+fn guessers_mut<'a>(jobs: &'a mut [&mut Job<'_>]) -> Vec<&'a mut Guesser> {
+    jobs.iter_mut().flat_map(|job| &mut job.guesser).collect()
 }
 
 impl Scheduler<'_> {
@@ -32,9 +36,8 @@ impl Decoder {
     ) -> Result<Vec<StepRecord>> {
         let started = Instant::now();
         let launched = self.passes.kernel_launches();
-        let mut timing = Timing::default();
         jobs.iter_mut().for_each(|job| job.constrain_guesses());
-        timing.draft = self.draft(jobs)?;
+        let mut timing = self.draft(jobs)?;
         let drafts = self.planner.plan(&guessers(jobs));
 
         let passes = &mut *self.passes;
@@ -71,8 +74,9 @@ impl Decoder {
             job.advance_guesses(path.len());
         }
         let time = started.elapsed();
-        timing.verify = time.saturating_sub(timing.draft + write_time);
+        timing.verify = time.saturating_sub(timing.draft + timing.rival_draft + write_time);
         self.planner.record(timing);
+        guessers_mut(jobs).into_iter().for_each(|guesser| self.planner.judge(guesser));
 
         let draft_time = match self.speculates() {
             true => time.saturating_sub(verify_time + write_time),
@@ -105,20 +109,44 @@ impl Decoder {
         Ok(records)
     }
 
-    /// Offers each sequence a lattice, if the planner wants a draft. Returns the time that took.
-    fn draft(&mut self, jobs: &mut [&mut Job<'_>]) -> Result<Duration> {
-        let guessers = guessers(jobs);
-        let depth = self.planner.draft_depth(&guessers);
-        let started = Instant::now();
-        if depth == 0 {
-            // A card records the work between two waits as a graph, to replay it. With no draft to end
-            // it, the last commit would be recorded with the next pass, once for every pair of widths.
-            if self.speculates() {
-                self.passes.finish()?;
-            }
-            return Ok(Duration::ZERO);
+    /// Offers each sequence a lattice, if the planner wants a draft, and a rival's if it wants that too.
+    fn draft(&mut self, jobs: &mut [&mut Job<'_>]) -> Result<Timing> {
+        let leader = self.planner.choose_drafter(&mut guessers_mut(jobs));
+        let depth = self.planner.draft_depth(&guessers(jobs));
+        let (rival_depth, mut timing) = (self.planner.rival_depth(), Timing::default());
+        // A card records the work between two waits as a graph, to replay it. With no draft to end it,
+        // the last commit would be recorded with the next pass, once for every pair of widths. In a
+        // contest, it would count against one drafter.
+        if (depth == 0 && self.speculates()) || rival_depth > 0 {
+            self.passes.finish()?;
         }
-        let head_cost = self.passes.head_cost();
+        if depth > 0 {
+            let started = Instant::now();
+            let lattices = self.lattices(leader, jobs, depth)?;
+            guessers_mut(jobs)
+                .into_iter()
+                .zip(lattices)
+                .for_each(|(own, lattice)| own.offer(lattice));
+            jobs.iter_mut().for_each(|job| job.constrain_guesses());
+            timing.draft = started.elapsed();
+        }
+        if rival_depth > 0 {
+            let started = Instant::now();
+            let lattices = self.lattices(1 - leader, jobs, rival_depth)?;
+            let offers = guessers_mut(jobs).into_iter().zip(lattices);
+            offers.for_each(|(own, lattice)| own.offer_rival(lattice));
+            timing.rival_draft = started.elapsed();
+        }
+        Ok(timing)
+    }
+
+    fn lattices(
+        &mut self,
+        place: usize,
+        jobs: &[&mut Job<'_>],
+        depth: usize,
+    ) -> Result<Vec<Lattice>> {
+        let (guessers, head_cost) = (guessers(jobs), self.passes.head_cost(place));
         let shortlists =
             Vec::from_iter(guessers.iter().map(|guesser| guesser.shortlist(head_cost)));
         let anchors =
@@ -127,10 +155,6 @@ impl Decoder {
                     .with_sampler(&job.sampler)
                     .with_shortlist(shortlist.as_ref())
             });
-        let lattices = self.passes.draft(&Vec::from_iter(anchors), depth)?;
-        let guessers = jobs.iter_mut().flat_map(|job| &mut job.guesser);
-        guessers.zip(lattices).for_each(|(guesser, lattice)| guesser.offer(lattice));
-        jobs.iter_mut().for_each(|job| job.constrain_guesses());
-        Ok(started.elapsed())
+        self.passes.draft(place, &Vec::from_iter(anchors), depth)
     }
 }

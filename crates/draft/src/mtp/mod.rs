@@ -41,7 +41,7 @@ pub(crate) struct Mtp<B: Backend> {
 #[derive(Default)]
 struct Buffers<Buffer> {
     states: Buffer,
-    normed: Buffer,
+    normed: [Buffer; 2],
     joined: Buffer,
     residual: Buffer,
     logits: Buffer,
@@ -117,9 +117,9 @@ impl<B: Backend> Mtp<B> {
         Ok(self.positions.begin(b, &layout, &self.pass.batch)?)
     }
 
-    /// Sets the residual from the pass's tokens and `buffers.states`.
+    /// Sets the residual from the pass's tokens and `buffers.states`, and norms it for the layer.
     fn join(&mut self, b: &mut B, target: &Target<'_, B>) -> Result<()> {
-        let Buffers { states, normed, joined, residual, .. } = &mut self.buffers;
+        let Buffers { states, normed: [normed, _], joined, residual, .. } = &mut self.buffers;
         b.embed(
             residual,
             self.embedding.as_ref().unwrap_or(target.embedding),
@@ -130,7 +130,8 @@ impl<B: Backend> Mtp<B> {
             b.rms_norm(normed, x, &self.norms[part])?;
             b.copy_columns(joined, normed, part, 2)?;
         }
-        Ok(b.project(joined, &mut [(&self.join, residual)])?)
+        b.project(joined, &mut [(&self.join, residual)])?;
+        Ok(b.rms_norm(normed, residual, &self.layer.norms[0])?)
     }
 
     /// Caches the pass's `rows` rows. As there is one layer, that needs no attention.
@@ -142,11 +143,10 @@ impl<B: Backend> Mtp<B> {
         rows: usize,
     ) -> Result<()> {
         self.join(b, target)?;
-        b.rms_norm(&mut self.buffers.normed, &self.buffers.residual, &self.layer.norms[0])?;
         if let Mixer::Attention(attention) = &self.layer.mixer {
             attention.remember(
                 b,
-                &self.buffers.normed,
+                &self.buffers.normed[0],
                 &mut self.pass,
                 &self.positions,
                 &mut self.scratch,
@@ -168,8 +168,8 @@ impl<B: Backend> Mtp<B> {
         let Buffers { states, normed, residual, logits, .. } = &mut self.buffers;
         self.layer.forward(
             b,
-            residual,
-            normed,
+            (residual, normed),
+            None,
             (&mut self.pass, None),
             &self.positions,
             &mut self.scratch,

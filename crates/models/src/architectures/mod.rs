@@ -2,12 +2,16 @@
 //! this folder asks which one a model is.
 
 mod glimmer;
+mod granite_moe;
 mod llama;
 mod mistral;
+mod mixture;
 mod pattern;
 mod qwen2;
 mod qwen3;
 mod qwen35;
+mod qwen35_moe;
+mod qwen3_moe;
 mod settings;
 mod smollm3;
 
@@ -27,6 +31,9 @@ const ALL: &[Architecture] = &[
     qwen3::ARCHITECTURE,
     qwen35::ARCHITECTURE,
     glimmer::ARCHITECTURE,
+    granite_moe::ARCHITECTURE,
+    qwen3_moe::ARCHITECTURE,
+    qwen35_moe::ARCHITECTURE,
 ];
 
 struct Architecture {

@@ -60,7 +60,7 @@ impl<'a> Settings<'a> {
 
     pub(super) fn common(&self, usual: Usual) -> Result<Common<'_>> {
         let Settings { keys, names, .. } = self;
-        let shape = LayerShape::read(keys, *names, usual.epsilon)?;
+        let shape = LayerShape::read_sizes(keys, *names, usual.epsilon)?;
         let context_key = names.pick("max_position_embeddings", "context_length");
         Ok(Common {
             settings: self,
@@ -73,12 +73,15 @@ impl<'a> Settings<'a> {
     /// Refuses the settings that could change the model, and that `spec` has no part for.
     pub(super) fn refuse_undescribed(&self, spec: &ModelSpec) -> Result<()> {
         let Settings { keys, names, .. } = self;
-        keys.expect("expert_count", 0_usize)?;
+        if spec.layers.iter().all(|layer| layer.feed_forward.experts().is_none()) {
+            keys.expect("expert_count", 0_usize)?;
+        }
         keys.expect(names.pick("is_causal", "attention.causal"), true)?;
         keys.expect("use_bidirectional_attention", false)?;
         keys.expect("classifier_free_guidance", false)?;
-        let mut attentions = spec.layers.iter().filter_map(|layer| layer.mixer.attention());
-        let has_biases = attentions.any(|attention| attention.has_biases);
+        let attentions = || spec.layers.iter().filter_map(|layer| layer.mixer.attention());
+        attentions().try_for_each(|own| spec.shape.check_query_scale(keys, own.query_scale))?;
+        let has_biases = attentions().any(|attention| attention.has_biases);
         if keys.get("attention_bias")? == Some(true) && !has_biases {
             keys.expect("attention_bias", false)?;
         }
@@ -112,6 +115,7 @@ impl Common<'_> {
         let is_nested = checkpoint.has_tensor("model.language_model.embed_tokens.weight");
         ModelSpec {
             embedding_norm: None,
+            embedding_scale: 1.0,
             layers: (0..*layers).map(layer).collect(),
             final_norm: Norm::stored(Name::FINAL_NORM, self.shape.epsilon),
             logit_scaling: None,

@@ -4,8 +4,9 @@
 use std::ops::Range;
 
 use blockdraft_backend::{Activation, Backend, Heads, Mask, Norm};
+use blockdraft_formats::Zeros;
 
-use super::source::Place;
+use super::source::Rows;
 use super::{LayerNames, LayerShape, Pass, Positions, Scratch, Weights};
 use crate::error::Result;
 use crate::spec::{self, Gate, Name};
@@ -50,26 +51,25 @@ struct Stored<'a> {
 }
 
 impl Stored<'_> {
-    /// `outputs` rows from the tensor `name`, which would lie at `rows` of a stack.
+    /// `wanted` from the tensor `name`, which would lie at `rows` of a stack.
     fn load<B: Backend>(
         &self,
         weights: &mut Weights<'_, B>,
         (name, rows): (Name, Range<usize>),
-        outputs: usize,
-        place: Place<'_>,
+        wanted: Rows<'_>,
     ) -> Result<Projection<B>> {
         let (name, first, len) = match self.stacked {
             Some(len) => (STACKED, rows.start, len),
             None => (name, 0, rows.len()),
         };
-        let place = |row| first + place(row);
+        let place = |row| first + (wanted.place)(row);
+        let placed = Rows { place: &place, ..wanted };
         let matrix =
-            weights.rows(&self.names.weight_of(name), [len, self.hidden], outputs, &place)?;
+            weights.load(&self.names.weight_of(name), [len, self.hidden], Zeros::Few, placed)?;
         let load_bias = || -> Result<_> {
             let stored = weights.floats(&(self.names.tensor(name.0, name.1) + ".bias"), &[len])?;
-            Ok(weights
-                .backend
-                .vector(&Vec::from_iter((0..outputs).map(|row| stored[place(row)])))?)
+            let biases = (0..wanted.outputs).map(|row| wanted.scale * stored[place(row)]);
+            Ok(weights.backend.vector(&Vec::from_iter(biases))?)
         };
         Ok(Projection { matrix, bias: self.has_biases.then(load_bias).transpose()? })
     }
@@ -105,7 +105,12 @@ impl<B: Backend> Attention<B> {
             false => row,
         };
         let query_row = |row: usize| key_row(row) + if holds_gates { row / d * d } else { 0 };
-        let queries = stored.load(weights, (QUERIES, 0..first_key), wide, &query_row)?;
+        assert!(
+            spec.query_scale == 1.0 || spec.head_norms.is_none(),
+            "a norm would undo the scale"
+        );
+        let queries = Rows { outputs: wide, place: &query_row, scale: spec.query_scale };
+        let queries = stored.load(weights, (QUERIES, 0..first_key), queries)?;
         let gate = match spec.gate {
             None => None,
             Some(Gate::Apart(name)) => {
@@ -114,19 +119,22 @@ impl<B: Backend> Attention<B> {
             Some(Gate::AfterQueries) => {
                 assert!(!spec.has_biases, "gates among the queries cannot have biases");
                 let gate_row = |row: usize| row + row / d * d + d;
-                Some(stored.load(weights, (QUERIES, 0..first_key), wide, &gate_row)?.matrix)
+                let gates = Rows { place: &gate_row, ..Rows::all(wide) };
+                Some(stored.load(weights, (QUERIES, 0..first_key), gates)?.matrix)
             }
         };
         let value_rows = first_value..first_value + narrow;
+        let keys = Rows { place: &key_row, ..Rows::all(narrow) };
+        let outputs = Rows { scale: spec.output_scale, ..Rows::all(hidden) };
         Ok(Attention {
             layer,
             head_dim: d,
             mask: spec.mask(),
             queries,
             gate,
-            keys: stored.load(weights, (KEYS, first_key..first_value), narrow, &key_row)?,
-            values: stored.load(weights, (VALUES, value_rows), narrow, &|row| row)?,
-            output: weights.addend(&names.weight_of(OUTPUT), [hidden, wide])?,
+            keys: stored.load(weights, (KEYS, first_key..first_value), keys)?,
+            values: stored.load(weights, (VALUES, value_rows), Rows::all(narrow))?,
+            output: weights.load(&names.weight_of(OUTPUT), [hidden, wide], Zeros::All, outputs)?,
             head_norms: spec.head_norms.map(|norms| weights.norms(names, norms, d)).transpose()?,
             rope: spec.rope.map(|rope| positions.add_rope(weights, rope)).transpose()?,
             temperature: spec.temperature.map(|own| positions.add_temperature(own, d)),

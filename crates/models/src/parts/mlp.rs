@@ -21,10 +21,21 @@ impl<B: Backend> Mlp<B> {
         hidden: usize,
         width: usize,
     ) -> Result<Self> {
+        let name = |kind: &str| names.weight(&format!("mlp.{kind}_proj"), &format!("ffn_{kind}"));
+        Self::load_named(weights, name, hidden, width)
+    }
+
+    /// The same, where `name` gives the tensors for `gate`, `up` and `down`.
+    pub(super) fn load_named(
+        weights: &mut Weights<'_, B>,
+        name: impl Fn(&str) -> String,
+        hidden: usize,
+        width: usize,
+    ) -> Result<Self> {
         Ok(Mlp {
-            gate: weights.matrix(&names.weight("mlp.gate_proj", "ffn_gate"), [width, hidden])?,
-            up: weights.matrix(&names.weight("mlp.up_proj", "ffn_up"), [width, hidden])?,
-            down: weights.addend(&names.weight("mlp.down_proj", "ffn_down"), [hidden, width])?,
+            gate: weights.matrix(&name("gate"), [width, hidden])?,
+            up: weights.matrix(&name("up"), [width, hidden])?,
+            down: weights.addend(&name("down"), [hidden, width])?,
         })
     }
 

@@ -5,6 +5,7 @@
 //! the trees in a [`Pass`]'s cache, begin it and the positions, and run the layers with one [`Scratch`].
 
 mod attention;
+mod experts;
 mod layer;
 mod mlp;
 mod names;

@@ -33,4 +33,7 @@ pub struct Scratch<Buffer> {
     pub(super) gates: Buffer,
     pub(super) mixed: Buffer,
     pub(super) expanded: Buffer,
+    pub(super) scores: Buffer,
+    /// A sublayer's output, where that is not added as it is.
+    pub(super) branch: Buffer,
 }

@@ -11,7 +11,7 @@ use super::Names;
 pub struct LayerShape {
     /// The width of the residual stream.
     pub hidden: usize,
-    /// The width of a gated feed-forward.
+    /// The width of a gated feed-forward, or of an expert if the file gives no other.
     pub mlp: usize,
     /// Query heads.
     pub heads: usize,
@@ -26,6 +26,33 @@ pub struct LayerShape {
 impl LayerShape {
     /// Reads them, and refuses the settings that no layer here has. `keys` is a `config.json`, or a GGUF architecture's section.
     pub fn read(
+        keys: &Fields<'_>,
+        names: Names,
+        usual_epsilon: f32,
+    ) -> Result<LayerShape, FormatError> {
+        let shape = Self::read_sizes(keys, names, usual_epsilon)?;
+        shape.check_query_scale(keys, 1.0).map(|()| shape)
+    }
+
+    /// Refuses a GGUF whose attention has another scale than the usual one times `factor`.
+    pub(crate) fn check_query_scale(
+        &self,
+        keys: &Fields<'_>,
+        factor: f32,
+    ) -> Result<(), FormatError> {
+        let needed = factor / (self.head_dim as f32).sqrt();
+        // To llama.cpp, 0 stands for the usual scale.
+        let scale = keys.get::<f32>("attention.scale")?.filter(|&scale| scale != 0.0);
+        match scale.is_some_and(|scale| (scale / needed - 1.0).abs() > 1e-5) {
+            true => {
+                Err(keys.refuse("attention.scale", format!("{needed}: nothing else is supported")))
+            }
+            false => Ok(()),
+        }
+    }
+
+    /// [`read`](Self::read), less that check.
+    pub(crate) fn read_sizes(
         keys: &Fields<'_>,
         names: Names,
         usual_epsilon: f32,
@@ -54,19 +81,16 @@ impl LayerShape {
         for key in ["value_length", "key_length_swa", "value_length_swa"] {
             keys.section("attention").expect(key, head_dim)?;
         }
-        // To llama.cpp, 0 stands for the usual scale.
-        let usual_scale = (head_dim as f32).sqrt().recip();
-        let scale = keys.get::<f32>("attention.scale")?.filter(|&scale| scale != 0.0);
-        if scale.is_some_and(|scale| (scale / usual_scale - 1.0).abs() > 1e-5) {
-            let needed = format!("{usual_scale}: nothing else is supported");
-            return Err(keys.refuse("attention.scale", needed));
-        }
         let epsilon_key = names.pick("rms_norm_eps", "attention.layer_norm_rms_epsilon");
         let epsilon = keys.get(epsilon_key)?.unwrap_or(usual_epsilon);
         if !(0.0..1.0).contains(&epsilon) {
             return Err(keys.refuse(epsilon_key, "at least 0 and below 1"));
         }
-        let mlp = uniform(keys, names.pick("intermediate_size", "feed_forward_length"), None)?;
+        let dense = names.pick("intermediate_size", "feed_forward_length");
+        let expert = names.pick("moe_intermediate_size", "expert_feed_forward_length");
+        // A model with experts in every layer may give no other width, or give it as 0.
+        let has_dense = keys.has(dense) && !matches!(keys.get(dense), Ok(Some(0_usize)));
+        let mlp = uniform(keys, if has_dense || !keys.has(expert) { dense } else { expert }, None)?;
         Ok(LayerShape { hidden, mlp, heads, kv_heads, head_dim, epsilon })
     }
 

@@ -1,13 +1,14 @@
 //! Moves a checkpoint's tensors to a backend: checks shapes, quantizes, and keeps no second copy.
 
 use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
 
-use blockdraft_backend::{Backend, Norm};
-use blockdraft_formats::{Checkpoint, Tensor, Zeros};
-use blockdraft_quant::Format;
+use blockdraft_backend::{Backend, Norm, Stack};
+use blockdraft_formats::{Checkpoint, Matrix, Tensor, Zeros};
+use blockdraft_quant::{Encoded, Format};
 
 use super::LayerNames;
-use super::source::{Place, Source};
+use super::source::{Rows, Source};
 use crate::error::Result;
 use crate::spec::{self, Gains};
 use crate::{ModelError, Quantization};
@@ -73,7 +74,7 @@ impl<'a, B: Backend> Weights<'a, B> {
 
     /// A matrix whose product is added to something, so that a sound model may have it all zeros.
     pub fn addend(&mut self, name: &str, shape: [usize; 2]) -> Result<B::Matrix> {
-        self.load(name, shape, Zeros::All, shape[0], &|row| row)
+        self.load(name, shape, Zeros::All, Rows::all(shape[0]))
     }
 
     /// A matrix of `outputs` rows from a tensor of `shape`, in which `place` finds each row.
@@ -84,12 +85,12 @@ impl<'a, B: Backend> Weights<'a, B> {
         outputs: usize,
         place: &(dyn Fn(usize) -> usize + Sync),
     ) -> Result<B::Matrix> {
-        self.load(name, shape, Zeros::Few, outputs, place)
+        self.load(name, shape, Zeros::Few, Rows { place, ..Rows::all(outputs) })
     }
 
     /// A matrix with a row for each token. These suffer most from rounding.
     pub fn table(&mut self, name: &str, shape: [usize; 2]) -> Result<B::Matrix> {
-        self.load(name, shape, Zeros::Padding, shape[0], &|row| row)
+        self.load(name, shape, Zeros::Padding, Rows::all(shape[0]))
     }
 
     /// A tensor's values, on the host.
@@ -191,26 +192,77 @@ impl<'a, B: Backend> Weights<'a, B> {
         Ok(values)
     }
 
-    fn load(
+    /// A matrix from some rows of a tensor of `shape`.
+    pub(super) fn load(
         &mut self,
         name: &str,
         shape: [usize; 2],
         zeros: Zeros,
-        outputs: usize,
-        place: Place<'_>,
+        rows: Rows<'_>,
     ) -> Result<B::Matrix> {
+        let matrix = self.checked(name, shape)?;
+        let rows = Rows { scale: rows.scale * matrix.scale(), ..rows };
+        self.send(&[matrix], zeros, rows)
+    }
+
+    /// One matrix of each of `count` experts, from the tensor `names[0]` that stacks them or from one
+    /// tensor each. A stored matrix has `shape`, and `kept` are the rows to take of it.
+    pub(super) fn stack(
+        &mut self,
+        names: &[String],
+        (count, shape): (usize, [usize; 2]),
+        (kept, scale): (Range<usize>, f32),
+        zeros: Zeros,
+    ) -> Result<Stack<B>> {
+        let first = self.checkpoint.tensor(&names[0])?;
+        let matrices = if names.len() == count && first.shape().len() == 2 {
+            names.iter().map(|name| self.checked(name, shape)).collect::<Result<_>>()?
+        } else {
+            check_shape(first, first.shape(), &[count, shape[0], shape[1]])?;
+            vec![self.checkpoint.stack(&names[0])?]
+        };
+        let scales =
+            Vec::from_iter(matrices.iter().flat_map(Matrix::scales).map(|own| own * scale));
+        let place = |row: usize| row / kept.len() * shape[0] + kept.start + row % kept.len();
+        let rows = Rows { place: &place, ..Rows::all(count * kept.len()) };
+        Ok(Stack::new(self.send(&matrices, zeros, rows)?, self.backend.vector(&scales)?))
+    }
+
+    /// One matrix in single precision, from tensors that each hold some of its rows of `len` values.
+    pub(super) fn unrounded(&mut self, parts: &[(String, usize)], len: usize) -> Result<B::Matrix> {
+        let mut values = Vec::new();
+        for (name, rows) in parts {
+            // A GGUF may keep a single row as a vector.
+            let is_vector = *rows == 1 && self.checkpoint.tensor(name)?.shape().len() == 1;
+            values.extend(self.decode(
+                name,
+                &[*rows, len][usize::from(is_vector)..],
+                Zeros::Few,
+            )?);
+        }
+        *self.bytes.entry(Format::F32.name()).or_default() += size_of_val(&values[..]);
+        Ok(self.backend.matrix(&Encoded::from_floats(Format::F32, &values, len))?)
+    }
+
+    fn checked(&self, name: &str, shape: [usize; 2]) -> Result<Matrix<'a>> {
         let matrix = self.checkpoint.matrix(name)?;
         check_shape(self.checkpoint.tensor(name)?, &matrix.shape(), &shape)?;
-        let format = self.format_for(matrix.format(), shape[1], zeros == Zeros::Padding);
-        let source = Source::new(&matrix, format, outputs, place);
+        Ok(matrix)
+    }
+
+    fn send(&mut self, matrices: &[Matrix<'a>], zeros: Zeros, rows: Rows<'_>) -> Result<B::Matrix> {
+        let (stored, len) = (matrices[0].format(), matrices[0].shape()[1]);
+        let stored = stored.filter(|_| matrices.iter().all(|matrix| matrix.format() == stored));
+        let format = self.format_for(stored, len, zeros == Zeros::Padding);
+        let source = Source::new(matrices, format, rows);
         let loaded = self.backend.matrix(&source)?;
         if source.was_read()? {
             self.is_reading = true;
-            matrix.check_filled(zeros)?;
+            matrices.iter().try_for_each(|matrix| matrix.check_filled(zeros))?;
         }
-        matrix.tensors().for_each(|tensor| self.mark_used(tensor));
+        matrices.iter().flat_map(Matrix::tensors).for_each(|tensor| self.mark_used(tensor));
         *self.bytes.entry(format.name()).or_default() +=
-            format.packed_bytes_for(outputs * shape[1]);
+            format.packed_bytes_for(rows.outputs * len);
         Ok(loaded)
     }
 

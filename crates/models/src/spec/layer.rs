@@ -1,6 +1,6 @@
 //! One layer: something that mixes positions and then a feed-forward, each added to the residual.
 
-use blockdraft_backend::{Mask, StateShape};
+use blockdraft_backend::{Mask, Routing, StateShape};
 
 use super::{Name, Norm, Norms};
 use crate::parts::Rope;
@@ -44,6 +44,10 @@ pub struct Attention {
     pub head_norms: Option<[Norm; 2]>,
     /// Where the gates are whose sigmoids multiply the result, if there are any.
     pub gate: Option<Gate>,
+    /// Multiplies the scores, besides the usual `1 / √head_dim`.
+    pub query_scale: f32,
+    /// Multiplies what it adds to the residual.
+    pub output_scale: f32,
     /// Whether the queries, keys and values have biases.
     pub has_biases: bool,
     /// Whether the file has rows `j` and `j + d/2` of each query and key head at `2j` and `2j + 1`.
@@ -78,6 +82,65 @@ pub enum FeedForward {
         /// The outputs of `gate` and of `up`.
         width: usize,
     },
+    /// Many of those, of which a router chooses a few for each position.
+    Experts(Experts),
+}
+
+/// A mixture of gated feed-forwards.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Experts {
+    /// How many there are, and how they are chosen.
+    pub routing: Routing,
+    /// That of each.
+    pub width: usize,
+    /// That of one more, which every position goes through and which has a gate of its own.
+    pub shared_width: Option<usize>,
+    /// Multiplies what they add to the residual.
+    pub output_scale: f32,
+    /// Where safetensors keep them.
+    pub names: ExpertNames,
+}
+
+/// A mixture's tensors in safetensors, after their layer's prefix. A file that lacks the stacks has each
+/// kind of matrix apart, or each expert's.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ExpertNames {
+    /// The router.
+    pub router: &'static str,
+    /// The stack in which each expert's gate matrix is followed by its up matrix.
+    pub gate_up: &'static str,
+    /// The stack of down matrices.
+    pub down: &'static str,
+}
+
+impl ExpertNames {
+    /// Those of most architectures.
+    pub const USUAL: ExpertNames = ExpertNames {
+        router: "mlp.gate.weight",
+        gate_up: "mlp.experts.gate_up_proj",
+        down: "mlp.experts.down_proj",
+    };
+}
+
+impl FeedForward {
+    /// Its description, if it is a mixture.
+    pub fn experts(&self) -> Option<&Experts> {
+        match self {
+            FeedForward::Gated { .. } => None,
+            FeedForward::Experts(experts) => Some(experts),
+        }
+    }
+
+    /// The widths that one position goes through, together.
+    pub fn active_width(&self) -> usize {
+        match self {
+            FeedForward::Gated { width } => *width,
+            FeedForward::Experts(own) => {
+                own.routing.chosen * own.width + own.shared_width.unwrap_or(0)
+            }
+        }
+    }
 }
 
 impl Attention {
@@ -90,6 +153,8 @@ impl Attention {
             is_causal: true,
             head_norms: None,
             gate: None,
+            query_scale: 1.0,
+            output_scale: 1.0,
             has_biases: false,
             has_paired_rows: false,
         }

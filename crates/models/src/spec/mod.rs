@@ -8,7 +8,9 @@ mod layer;
 mod model;
 mod norm;
 
-pub use layer::{Attention, FeedForward, Gate, LayerSpec, Mixer, Temperature};
+pub use layer::{
+    Attention, ExpertNames, Experts, FeedForward, Gate, LayerSpec, Mixer, Temperature,
+};
 pub use model::{DrafterFamily, ModelSpec};
 pub(crate) use model::{Fingerprinted, Tower};
 pub use norm::{Gains, Name, Norm, Norms};

@@ -11,6 +11,8 @@ use crate::parts::LayerShape;
 pub struct ModelSpec {
     /// Over each token's embedding. Drafters borrow the table without it.
     pub embedding_norm: Option<Norm>,
+    /// Multiplies each token's embedding. Drafters leave that out too.
+    pub embedding_scale: f32,
     /// The layers, in order.
     pub layers: Vec<LayerSpec>,
     /// After the last layer.

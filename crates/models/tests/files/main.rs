@@ -2,6 +2,7 @@
 
 mod architectures;
 mod damage;
+mod experts;
 mod keys;
 mod ollama;
 mod quantized;

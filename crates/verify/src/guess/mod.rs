@@ -2,6 +2,7 @@
 
 mod calibration;
 mod constraint;
+mod contest;
 mod grow;
 mod lookup;
 mod shortlist;
@@ -10,6 +11,7 @@ mod trust;
 pub(crate) use self::calibration::{Calibration, Weights};
 use self::calibration::{Candidate, Evidence};
 pub use self::constraint::Constraint;
+use self::contest::Contest;
 pub use self::grow::{Draft, Source};
 pub(crate) use self::grow::{Guess, Limits, expected};
 use self::lookup::Lookup;
@@ -90,6 +92,9 @@ pub struct Guesser {
     pub(crate) trust: Trust,
     /// The tree that a grammar allows now, of which every other is a start.
     constrained: Option<Vec<Guess>>,
+    /// The number of the drafter whose lattices it is offered.
+    drafter: usize,
+    pub(crate) contest: Option<Contest>,
 }
 
 impl Guesser {
@@ -124,6 +129,8 @@ impl Guesser {
             hit_rates: HitRates::UNKNOWN,
             trust: if speculation.width.is_none() { Trust::ON_TRIAL } else { Trust::NEUTRAL },
             constrained: None,
+            drafter: 0,
+            contest: None,
         }
     }
 
@@ -164,6 +171,21 @@ impl Guesser {
         self.constrained = None;
     }
 
+    /// Takes the other drafter's lattice for the same positions, only to [compare](crate::Planner::judge) the two.
+    pub fn offer_rival(&mut self, lattice: Lattice) {
+        let mut lattices = [self.lattice.clone(), lattice];
+        lattices.rotate_left(self.drafter);
+        self.contest = Some(Contest::new(lattices));
+    }
+
+    /// One drafter's misses say nothing of another.
+    pub(crate) fn follow(&mut self, drafter: usize) {
+        if std::mem::replace(&mut self.drafter, drafter) != drafter {
+            self.trust = Trust::NEUTRAL;
+            self.hit_rates.lattice = HitRates::UNKNOWN.lattice;
+        }
+    }
+
     pub(crate) fn has_fresh_lattice(&self) -> bool {
         self.lattice_age == 0 && self.cursor().is_some()
     }
@@ -184,6 +206,9 @@ impl Guesser {
                     self.trust.note(index.is_some());
                 }
                 self.previous = self.previous.and(index);
+            }
+            if let Some(contest) = &mut self.contest {
+                contest.advance(token, |candidate| self.noise.nudge(self.temperature, candidate));
             }
             self.lookup.iter_mut().for_each(|lookup| lookup.push(token));
             self.coverage.push(token);

@@ -88,12 +88,12 @@ type Bands = BTreeMap<u32, Belief<TERMS>>;
 /// The slopes of each band's curve.
 pub(crate) type Slopes = BTreeMap<u32, [f32; SLOPES]>;
 
-fn band_of(load: usize) -> u32 {
+pub(super) fn band_of(load: usize) -> u32 {
     load.max(1).ilog2()
 }
 
-fn nearest(bands: &Bands, wanted: u32) -> Option<&Belief<TERMS>> {
-    bands.iter().min_by_key(|(band, _)| band.abs_diff(wanted)).map(|(_, belief)| belief)
+pub(super) fn nearest<T>(bands: &BTreeMap<u32, T>, wanted: u32) -> Option<&T> {
+    bands.iter().min_by_key(|(band, _)| band.abs_diff(wanted)).map(|(_, own)| own)
 }
 
 /// A curve for each doubling of a second quantity, the *load*.
@@ -109,7 +109,12 @@ pub(super) struct Costs {
 impl Costs {
     /// Starts from a straight line, on which a size of `1 + to_double` takes twice as long as one of 1.
     pub(super) fn new(to_double: f32) -> Self {
-        let log_time = |doublings: usize| (((1 << doublings) - 1) as f32 / to_double).ln_1p();
+        Self::starting_from(|size| (size - 1.0) / to_double)
+    }
+
+    /// Starts from a guess at what a size adds to the time of a size of 1, as a share of that.
+    pub(super) fn starting_from(added: impl Fn(f32) -> f32) -> Self {
+        let log_time = |doublings: usize| added((1 << doublings) as f32).ln_1p();
         let weights = array::from_fn(|term| match term {
             LEVEL => 0.0,
             _ => log_time(term) - log_time(term - 1),

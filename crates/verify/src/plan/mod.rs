@@ -8,6 +8,8 @@ mod gate;
 mod market;
 mod pace;
 mod probes;
+mod rivalry;
+mod standings;
 
 use std::io;
 use std::time::Duration;
@@ -15,10 +17,12 @@ use std::time::Duration;
 use self::costs::Costs;
 pub(crate) use self::costs::Slopes;
 pub(crate) use self::gate::Gains;
-use self::gate::{Confidence, Gate};
+use self::gate::{Confidence, Gate, Run};
 use self::market::Market;
 pub(crate) use self::pace::Pace;
 use self::probes::ProbeBudget;
+use self::rivalry::Rivalry;
+pub(crate) use self::standings::Standings;
 use crate::guess::{Calibration, Guess};
 use crate::mean::Mean;
 use crate::start::ROWS_TO_DOUBLE_A_PASS;
@@ -29,6 +33,8 @@ const SHORT_CONTEXT: usize = 256;
 /// First guesses at the positions, besides the first, that double a draft's time.
 const POSITIONS_TO_DOUBLE_ONE_PASS: f32 = 30.0;
 const POSITIONS_TO_DOUBLE_A_PASS_EACH: f32 = 1.0;
+/// On real text, the experts that a pass touches grow about as this power of its rows.
+const EXPERT_GROWTH: f32 = 0.7;
 /// A plain pass counts as at least this loss, in tokens, or a run of marginal steps would all be plain.
 const LEAST_PLAIN_PASS_LOSS: f32 = 0.15;
 /// These steps after a restore are plain, whatever they seem to lose. A curve that is too flat makes
@@ -41,6 +47,8 @@ const STEPS_THAT_CHECK_A_RESTORE: [usize; 4] = [0, 8, 64, 256];
 pub struct Timing {
     /// The neural drafter's run, if there was one.
     pub draft: Duration,
+    /// Its [rival's](Planner::rival_depth).
+    pub rival_draft: Duration,
     /// Everything else that grows with the trees.
     pub verify: Duration,
 }
@@ -51,14 +59,11 @@ pub struct Timing {
 pub struct Planner {
     vocab: usize,
     row_step: usize,
-    /// The most positions that the neural drafter gives, or 0 without one.
-    drafter_depth: usize,
+    drafting: Drafting,
+    rivalry: Option<Rivalry>,
     calibration: Calibration,
     /// A pass's time by its rows, at each length of context.
     pass_costs: Costs,
-    /// A draft's time by its depth, at each number of sequences.
-    draft_costs: Costs,
-    gate: Gate,
     pace: Pace<Mean>,
     /// Pays for drafts that seem not to be worth their time.
     draft_probes: ProbeBudget,
@@ -71,10 +76,36 @@ pub struct Planner {
     step: Step,
 }
 
+/// What it knows of one neural drafter.
+#[derive(Clone, Debug)]
+struct Drafting {
+    /// The most positions that it gives, or 0 if there is none.
+    depth: usize,
+    /// A draft's time by its depth, at each number of sequences.
+    costs: Costs,
+    gate: Gate,
+}
+
+impl Drafting {
+    fn new(depth: usize, is_one_pass: bool) -> Self {
+        let to_double = match is_one_pass {
+            true => POSITIONS_TO_DOUBLE_ONE_PASS,
+            false => POSITIONS_TO_DOUBLE_A_PASS_EACH,
+        };
+        Drafting { depth, costs: Costs::new(to_double), gate: Gate::new() }
+    }
+
+    fn best_run(&self, deepest: usize, market: &Market, rate: f32) -> Run {
+        let costs = self.costs.curve(market.sequences as usize);
+        self.gate.best_run(deepest, market.sequences, costs, rate)
+    }
+}
+
 /// What the parts of a step tell each other.
 #[derive(Clone, Debug, Default)]
 struct Step {
     draft_depth: usize,
+    rival_depth: usize,
     /// One for each sequence, if the planner weighed a draft.
     undrafted: Vec<Undrafted>,
     sequences: usize,
@@ -86,6 +117,7 @@ struct Step {
 #[derive(Clone, Copy, Debug)]
 struct Undrafted {
     confidence: Confidence,
+    tokens: f32,
     surplus: f32,
 }
 
@@ -99,19 +131,13 @@ impl Planner {
     /// one. It then keeps to multiples of that, where it can.
     pub fn new(vocab: usize, row_step: usize) -> Self {
         let row_step = row_step.max(1);
-        let rows_to_double = match row_step {
-            1 => ROWS_TO_DOUBLE_A_PASS,
-            // A guess for a card: a little over five tiles.
-            _ => 5.0 * row_step as f32 + 4.0,
-        };
         Planner {
             vocab,
             row_step,
-            drafter_depth: 0,
+            drafting: Drafting::new(0, false),
+            rivalry: None,
             calibration: Calibration::default(),
-            pass_costs: Costs::new(rows_to_double),
-            draft_costs: Costs::new(POSITIONS_TO_DOUBLE_A_PASS_EACH),
-            gate: Gate::new(),
+            pass_costs: Costs::new(rows_to_double(row_step)),
             pace: Pace::new(),
             draft_probes: ProbeBudget::new(0.0),
             // The first plain passes teach the most, so two are paid for in advance.
@@ -125,21 +151,29 @@ impl Planner {
 
     /// The same, with a drafter that gives `depth` positions at most, in one pass or in a pass each.
     pub fn with_drafter(self, depth: usize, is_one_pass: bool) -> Self {
-        let to_double = match is_one_pass {
-            true => POSITIONS_TO_DOUBLE_ONE_PASS,
-            false => POSITIONS_TO_DOUBLE_A_PASS_EACH,
-        };
-        Planner { drafter_depth: depth, draft_costs: Costs::new(to_double), ..self }
+        Planner { drafting: Drafting::new(depth, is_one_pass), ..self }
+    }
+
+    /// The same, for a model whose wider passes read more weights. One row's experts are `share` of the
+    /// weights that it reads, and all the experts are `most` times as many. This is only a first guess:
+    /// what rows cost on the text at hand is learned from the passes, as for any model.
+    pub fn with_experts(self, share: f32, most: f32) -> Self {
+        let to_double = rows_to_double(self.row_step);
+        let touched = |rows: f32| rows.powf(EXPERT_GROWTH).min(most.max(1.0));
+        let added = |rows: f32| (rows - 1.0) / to_double + share * (touched(rows) - 1.0);
+        Planner { pass_costs: Costs::starting_from(added), ..self }
     }
 
     /// What it has learned from its steps, and from the sequences that it has [retired](Self::retire).
     pub fn learned(&self) -> Learned {
+        let Drafting { costs, gate, .. } = self.first_drafting();
         Learned {
             pace: self.pace.values(),
-            gains: self.gate.gains(),
+            gains: gate.gains(),
             weights: self.calibration.weights(),
             pass_slopes: self.pass_costs.slopes(),
-            draft_slopes: self.draft_costs.slopes(),
+            draft_slopes: costs.slopes(),
+            standings: self.rivalry.as_ref().map(|own| own.standings.clone()).unwrap_or_default(),
         }
     }
 
@@ -149,11 +183,13 @@ impl Planner {
     /// Each value is only a first guess. It is kept near the built-in one, and the next steps correct
     /// it, so values from a busy or another machine do no lasting harm.
     pub fn restore(&mut self, learned: &Learned) {
+        self.lead_with(0);
+        self.rivalry.iter_mut().for_each(|own| own.standings = learned.standings.restored());
         self.pace = Pace::restored(learned.pace);
-        self.gate = Gate::restored(&learned.gains);
+        self.drafting.gate = Gate::restored(&learned.gains);
         self.calibration = Calibration::restored(&learned.weights);
         self.pass_costs.restore(&learned.pass_slopes);
-        self.draft_costs.restore(&learned.draft_slopes);
+        self.drafting.costs.restore(&learned.draft_slopes);
         self.plain_probes = ProbeBudget::new(0.0);
         self.steps_since_restoring = Some(0);
     }
@@ -208,13 +244,19 @@ impl Planner {
         self.step = Step::default();
         let widths = || guessers.iter().map(|guesser| guesser.speculation.width);
         let widest_fixed = widths().flatten().max().unwrap_or(0);
-        let mut depth = self.drafter_depth.min(widest_fixed.saturating_sub(1));
+        let mut depth = self.drafting.depth.min(widest_fixed.saturating_sub(1));
         let is_planned = widths().any(|width| width.is_none());
-        if self.drafter_depth > 0 && is_planned && !self.is_checking_a_restore() {
+        if self.drafting.depth > 0 && is_planned && !self.is_checking_a_restore() {
             depth = depth.max(self.worthwhile_depth(guessers));
         }
         self.step.draft_depth = depth;
-        depth
+        if !self.step.undrafted.is_empty()
+            && self.rivalry.is_some()
+            && let Some(depths) = self.contest_depths(guessers)
+        {
+            [self.step.draft_depth, self.step.rival_depth] = depths;
+        }
+        self.step.draft_depth
     }
 
     fn worthwhile_depth(&mut self, guessers: &[&Guesser]) -> usize {
@@ -225,14 +267,18 @@ impl Planner {
         for (guesser, guesses) in guessers.iter().zip(market.choose(guessers)) {
             let worth = market.worth(&guesses);
             let confidence = Confidence::of(worth.tokens);
-            hoped_gain += guesser.trust.share() * self.gate.gain(confidence);
+            hoped_gain += guesser.trust.share() * self.drafting.gate.gain(confidence);
             undrafted_tokens += worth.tokens;
             undrafted_rows += 1 + guesses.len();
-            self.step.undrafted.push(Undrafted { confidence, surplus: worth.surplus });
+            self.step.undrafted.push(Undrafted {
+                confidence,
+                tokens: worth.tokens,
+                surplus: worth.surplus,
+            });
         }
         let room = guessers.iter().map(|guesser| guesser.room.saturating_sub(1)).max();
-        let deepest = self.drafter_depth.min(room.unwrap_or(0));
-        if deepest == 0 || !self.draft_costs.has_been_timed() {
+        let deepest = self.drafting.depth.min(room.unwrap_or(0));
+        if deepest == 0 || !self.drafting.costs.has_been_timed() {
             return deepest;
         }
         // The tokens that only the drafter can guess are the hard ones. They would come more slowly
@@ -240,8 +286,7 @@ impl Planner {
         // the draft's time is priced at the geometric mean of the two.
         let undrafted_seconds = market.costs.seconds(undrafted_rows as f32);
         let rate = (market.rate * undrafted_tokens / undrafted_seconds).sqrt();
-        let costs = self.draft_costs.curve(guessers.len());
-        let run = self.gate.best_run(deepest, market.sequences, costs, rate);
+        let run = self.drafting.best_run(deepest, &market, rate);
         if self.draft_probes.pays(run.cost - hoped_gain, undrafted_tokens) { run.depth } else { 0 }
     }
 
@@ -257,8 +302,14 @@ impl Planner {
                 && guesser.has_fresh_lattice()
                 && guesser.trust.holds()
             {
-                self.gate.record_gain(undrafted.confidence, worth.surplus - undrafted.surplus);
-                self.gate.record_positions(guesses, self.step.draft_depth, market.row_cost());
+                self.drafting
+                    .gate
+                    .record_gain(undrafted.confidence, worth.surplus - undrafted.surplus);
+                self.drafting.gate.record_positions(
+                    guesses,
+                    self.step.draft_depth,
+                    market.row_cost(),
+                );
             }
         }
         if self.is_time_for_a_plain_pass(guessers, &market, &chosen) {
@@ -302,8 +353,9 @@ impl Planner {
         let pass_seconds = timing.verify.as_secs_f32();
         self.pass_costs.observe(rows, context, pass_seconds);
         if draft_depth > 0 {
-            self.draft_costs.observe(draft_depth, sequences, draft_seconds);
+            self.drafting.costs.observe(draft_depth, sequences, draft_seconds);
         }
+        self.record_contest([draft_seconds, timing.rival_draft.as_secs_f32()], pass_seconds);
         self.pace.record_seconds(draft_seconds, pass_seconds);
         self.steps_since_restoring =
             self.steps_since_restoring.map(|steps| steps.saturating_add(1));
@@ -313,6 +365,15 @@ impl Planner {
         let costs = self.pass_costs.curve(context(guessers));
         let sequences = guessers.len() as f32;
         Market { costs, rate: self.pace.rate(sequences, costs), sequences, row_step: self.row_step }
+    }
+}
+
+/// A first guess at the rows, besides the first, that double the time of a dense model's pass.
+fn rows_to_double(row_step: usize) -> f32 {
+    match row_step {
+        1 => ROWS_TO_DOUBLE_A_PASS,
+        // For a card: a little over five tiles.
+        _ => 5.0 * row_step as f32 + 4.0,
     }
 }
 

@@ -7,17 +7,22 @@ const SHARE_FOR_PROBES: f32 = 0.002;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct ProbeBudget {
     saved: f32,
+    share: f32,
 }
 
 impl ProbeBudget {
     pub(super) fn new(saved: f32) -> Self {
-        ProbeBudget { saved }
+        ProbeBudget { saved, share: SHARE_FOR_PROBES }
+    }
+
+    pub(super) fn with_share(share: f32) -> Self {
+        ProbeBudget { saved: 0.0, share }
     }
 
     /// Saves a share of a step's `tokens`, and then pays `loss` if it can. A gain needs no savings.
     pub(super) fn pays(&mut self, loss: f32, tokens: f32) -> bool {
         // It holds little more than one probe needs, so that they come singly.
-        self.saved = (self.saved + SHARE_FOR_PROBES * tokens).min(loss.max(tokens));
+        self.saved = (self.saved + self.share * tokens).min(loss.max(tokens));
         let can_pay = loss <= self.saved;
         if can_pay {
             self.saved -= loss.max(0.0);

@@ -2,11 +2,12 @@
 
 mod remembering;
 mod restoring;
+mod rivals;
 mod simulation;
 
 use blockdraft_verify::{Draft, Lattice, Planner, Sampling, Shape, Source, Tree};
 
-use crate::simulation::{CPU, DEPTH, World, auto, run, speculation};
+use crate::simulation::{CPU, DEPTH, World, auto, cold_planner, run, run_from, speculation};
 
 #[test]
 fn the_planned_width_is_within_a_twentieth_of_the_best_fixed_one() {
@@ -19,6 +20,19 @@ fn the_planned_width_is_within_a_twentieth_of_the_best_fixed_one() {
             fixed.iter().all(|fixed| planned > 0.95 * fixed),
             "{world:?}: {planned} and {fixed:?}"
         );
+    }
+}
+
+#[test]
+fn the_price_of_experts_is_learned_whatever_the_first_guess() {
+    for (expert_cost, guess) in [(0.7, 0.7), (0.7, 0.1), (0.1, 0.7)] {
+        let world = [World { expert_cost, row_cost: 0.03, ..CPU }];
+        let fixed = [2, 3, 4, 8, 16]
+            .map(|width| run(&world, speculation(Some(width), Shape::Tree, true), 2000).speed);
+        let planner = cold_planner(CPU).with_experts(guess, 32.0);
+        let planned = run_from(planner, &world, auto(), 2000).speed;
+        let best = fixed.into_iter().fold(1.0, f32::max);
+        assert!(planned > 0.95 * best, "{expert_cost}, {guess}: {planned} and {fixed:?}");
     }
 }
 

@@ -14,6 +14,8 @@ const PROMPT: usize = 200;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct World {
     pub(crate) row_cost: f32,
+    /// What one row's experts cost. More rows touch more of them.
+    pub(crate) expert_cost: f32,
     pub(crate) draft_cost: f32,
     /// The true token has rank `r` among the drafter's 16 with a weight of `r` to the power of minus
     /// this. At 0, it is never among them.
@@ -27,6 +29,7 @@ pub(crate) struct World {
 
 pub(crate) const CPU: World = World {
     row_cost: 0.1,
+    expert_cost: 0.0,
     draft_cost: 0.2,
     skill: 2.0,
     copies: false,
@@ -54,7 +57,7 @@ pub(crate) fn auto() -> Speculation {
 
 /// Its scores are equally sure whatever its skill, so only learning can tell. A token is as hard
 /// in every run, so that luck does not favour one setting.
-fn lattice(truth: &[u32], skill: f32) -> Lattice {
+pub(crate) fn lattice(truth: &[u32], skill: f32) -> Lattice {
     let mut lattice = Lattice::new();
     for (position, &token) in truth.iter().enumerate() {
         let mut rng = fastrand::Rng::with_seed(token.into());
@@ -76,7 +79,7 @@ fn lattice(truth: &[u32], skill: f32) -> Lattice {
     lattice
 }
 
-fn accepted(tree: &Tree, truth: &[u32]) -> usize {
+pub(crate) fn accepted(tree: &Tree, truth: &[u32]) -> usize {
     let mut node = 0;
     truth
         .iter()
@@ -100,7 +103,10 @@ pub(crate) fn run_from(
     tokens: usize,
 ) -> Outcome {
     let (machine, mut rng) = (worlds[0], fastrand::Rng::with_seed(1));
-    let pass = |rows: usize| 1.0 + machine.row_cost * (rows - 1) as f32;
+    let pass = |rows: usize| {
+        let experts = (rows as f32).powf(0.7) - 1.0;
+        1.0 + machine.row_cost * (rows - 1) as f32 + machine.expert_cost * experts
+    };
     let texts = Vec::from_iter(worlds.iter().map(|world| {
         let fresh = if world.copies { PROMPT } else { usize::MAX };
         let words = Vec::from_iter((0..fresh.min(PROMPT + tokens + 99)).map(|_| rng.u32(..VOCAB)));

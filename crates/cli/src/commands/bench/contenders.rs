@@ -27,7 +27,7 @@ pub(super) enum Way {
 
 #[derive(Clone, Default)]
 pub(super) struct Setting {
-    pub(super) neural: Option<DrafterId>,
+    pub(super) neural: [Option<DrafterId>; 2],
     pub(super) lookup: bool,
     pub(super) width: Option<usize>,
     pub(super) shape: Shape,
@@ -62,11 +62,13 @@ pub(super) fn load(
         if label.is_empty() {
             continue;
         }
-        let mut neural = None;
-        if let Some(drafter) = &drafters.neural {
-            neural = loaded.iter().find(|(name, _)| *name == drafter.name).map(|&(_, id)| id);
+        let mut neural = [None; 2];
+        for (neural, drafter) in
+            neural.iter_mut().zip(drafters.neural.iter().chain(&drafters.rival))
+        {
+            *neural = loaded.iter().find(|(name, _)| *name == drafter.name).map(|&(_, id)| id);
             if neural.is_none() {
-                neural = Some(engine.load_drafter(&files.target, drafter.checkpoint.as_deref())?);
+                *neural = Some(engine.load_drafter(&files.target, drafter.checkpoint.as_deref())?);
                 loaded.extend(neural.map(|id| (drafter.name.clone(), id)));
             }
         }

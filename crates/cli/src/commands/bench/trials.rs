@@ -81,7 +81,7 @@ impl Runner<'_> {
                 return Ok(Trial::Peer(replies));
             }
         };
-        self.engine.use_drafters(setting.neural, setting.lookup);
+        self.engine.use_rivals(setting.neural, setting.lookup);
         let requests = batch.iter().map(|asked| {
             let mut request = asked.request.clone();
             (request.width, request.shape, request.trace) =

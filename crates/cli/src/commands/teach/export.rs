@@ -33,12 +33,13 @@ pub(super) fn describe(model: &ModelArgs) -> Result<()> {
         let named = [named("eos")?, named("eot")?];
         end_tokens.retain(|&token| named.contains(&Some(token.into())));
     }
+    let widths = config.spec.layers.iter().map(|layer| layer.feed_forward.active_width());
     print(json!({
         "fingerprint": format!("{:016x}", fingerprint(target)?),
         "bytes": target.tensors().map(|tensor| tensor.byte_len()).sum::<usize>(),
         "architecture": architecture,
         "layers": config.layers, "hidden": config.hidden, "vocab": config.vocab, "context": config.context,
-        "mlp": config.layer.mlp, "heads": config.layer.heads, "kv_heads": config.layer.kv_heads,
+        "mlp": widths.max(), "heads": config.layer.heads, "kv_heads": config.layer.kv_heads,
         "head_dim": config.layer.head_dim,
         "logit_scale": logit_scale, "logit_cap": logit_cap,
         "end_tokens": end_tokens,

@@ -118,6 +118,18 @@ fn a_restart_keeps_the_shared_start_the_bits_and_the_drafts() {
 }
 
 #[test]
+fn a_restart_keeps_what_both_of_two_drafters_remember() {
+    let (disk, request) = (Disk::new(), opening(&text(1, 200), 2));
+    let with_rival: Settings = |builder| builder.rival(None);
+    disk.serve_with(HYBRID, with_rival, &request);
+    assert_eq!(disk.serve(HYBRID, &request).cached, 0, "one drafter has other pieces");
+    let reply = disk.serve_with(HYBRID, with_rival, &request);
+    assert!(reply.cached >= 200, "{}", reply.cached);
+    assert_as_cold(HYBRID, &request, &reply);
+    assert_eq!(disk.take_notes(), "");
+}
+
+#[test]
 fn an_evicted_text_comes_back_without_a_stop() {
     for pair in [DENSE, HYBRID, WINDOWED] {
         let (disk, system) = (Disk::new(), text(1, 395));

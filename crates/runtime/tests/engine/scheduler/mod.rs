@@ -1,6 +1,7 @@
 //! Many requests on one engine: batching, the prefix cache, preemption and grammars.
 
 mod disk;
+mod rivals;
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -12,14 +13,16 @@ use blockdraft_runtime::{
 use blockdraft_testkit::{DRAFTERS, fixture};
 use blockdraft_text::GrammarCompiler;
 
-/// One pair for each kind of state: paged, windowed in the drafter alone, recurrent, and windowed.
-const PAIRS: [(&str, &str); 6] = [
+/// One pair for each kind of state: paged, windowed in the drafter alone, recurrent, and windowed. The
+/// last has experts.
+const PAIRS: [(&str, &str); 7] = [
     ("drafters/dflash2-speculators", "llama"),
     ("drafters/dflash1-swa", "qwen3"),
     ("drafters/dflash2", "qwen35"),
     ("drafters/mtp", "qwen35"),
     ("qwen35", "qwen35"),
     ("drafters/dflash2-glimmer", "glimmer"),
+    ("drafters/mtp", "qwen35moe"),
 ];
 
 fn engine(

@@ -1,11 +1,15 @@
 //! Spreads the kernels over threads, a panel or two to a task.
 
+mod stacked;
+
 use std::cell::RefCell;
 use std::sync::LazyLock;
 
 use blockdraft_parallel::{Disjoint, Floats, Isa, LANES, Simd, ThreadPool, exp, vectorize};
 use bytemuck::{Pod, Zeroable};
 
+use self::stacked::Gathered;
+pub use self::stacked::{Routes, Stacked};
 use crate::Packed;
 use crate::kernel::activation::Activation;
 use crate::kernel::ahead::prefers_streams;
@@ -35,6 +39,7 @@ thread_local! {
 pub struct Matmul {
     isa: Isa,
     quantized: [Vec<Activation>; 2],
+    gathered: [Gathered; 2],
 }
 
 impl Matmul {
@@ -44,7 +49,7 @@ impl Matmul {
 
     /// Uses the kernels of `isa`.
     pub fn new(isa: Isa) -> Self {
-        Matmul { isa, quantized: Default::default() }
+        Matmul { isa, quantized: Default::default(), gathered: Default::default() }
     }
 
     /// Sets each output to its matrix times `x`. Neighbours of one format share the rounding of
@@ -142,8 +147,20 @@ impl Matmul {
             with_sums(2 * out.span * out.rows, |sums| {
                 let (panels, (gates, ups)) =
                     (out.panels_of(task), sums.split_at_mut(out.span * out.rows));
-                multiply_panels(isa, gate, panels, gate_input, gates.split_at_mut(out.rows).into());
-                multiply_panels(isa, up, panels, up_input, ups.split_at_mut(out.rows).into());
+                multiply_panels(
+                    isa,
+                    (gate, 1.0),
+                    panels,
+                    gate_input,
+                    gates.split_at_mut(out.rows).into(),
+                );
+                multiply_panels(
+                    isa,
+                    (up, 1.0),
+                    panels,
+                    up_input,
+                    ups.split_at_mut(out.rows).into(),
+                );
                 vectorize!(isa, |s| apply_gate(s, gates, ups));
                 // SAFETY: `run` passes each task once, and their panels differ.
                 unsafe { out.store(panels, ups, false) };
@@ -175,6 +192,10 @@ fn strips<'a>(
     x.chunks(len * inputs).zip(y.chunks_mut(len * outputs))
 }
 
+fn is_streamed(rows: usize) -> bool {
+    rows < ROWS_FOR_PAIRS && *IN_STREAMS
+}
+
 /// Puts `x` in the form that the kernel of `matrix` reads.
 fn prepare<'a>(
     isa: Isa,
@@ -184,7 +205,7 @@ fn prepare<'a>(
     quantized: &'a mut Vec<Activation>,
 ) -> Input<'a> {
     let (groups, rows) = (matrix.shape().1 / 32, x.len() / matrix.shape().1);
-    let in_streams = rows < ROWS_FOR_PAIRS && *IN_STREAMS;
+    let in_streams = is_streamed(rows);
     if matrix.format().is_float() {
         return Input { floats: x, quantized: &[], in_streams };
     }
@@ -218,7 +239,7 @@ fn with_sums(len: usize, task: impl FnOnce(&mut [[f32; LANES]])) {
 
 fn multiply_panels(
     isa: Isa,
-    matrix: &Packed,
+    (matrix, factor): (&Packed, f32),
     (first, second): Panels,
     input: Input<'_>,
     [sums, more]: [&mut [[f32; LANES]]; 2],
@@ -232,8 +253,9 @@ fn multiply_panels(
             multiply_pair::<K, _>(s, pair, input, [sums, more])
         })),
     }
-    if matrix.scale != 1.0 {
-        sums.iter_mut().chain(more).flatten().for_each(|sum| *sum *= matrix.scale);
+    let scale = matrix.scale * factor;
+    if scale != 1.0 {
+        sums.iter_mut().chain(more).flatten().for_each(|sum| *sum *= scale);
     }
 }
 
@@ -267,6 +289,7 @@ struct Output<'a> {
     isa: Isa,
     matrix: &'a Packed,
     rows: usize,
+    columns: usize,
     /// The panels in a task.
     span: usize,
     values: Disjoint<'a, f32>,
@@ -274,18 +297,23 @@ struct Output<'a> {
 
 impl<'a> Output<'a> {
     fn new(isa: Isa, matrix: &'a Packed, y: &'a mut [f32]) -> Self {
-        let rows = y.len() / matrix.shape().0;
+        Self::of_width(isa, matrix, matrix.shape().0, y)
+    }
+
+    /// For one matrix of a stack.
+    fn of_width(isa: Isa, matrix: &'a Packed, columns: usize, y: &'a mut [f32]) -> Self {
+        let rows = y.len() / columns;
         let span = 1 + usize::from(rows >= ROWS_FOR_PAIRS && vectorize!(isa, |s| takes_pairs(s)));
-        Output { isa, matrix, rows, span, values: Disjoint::new(y) }
+        Output { isa, matrix, rows, columns, span, values: Disjoint::new(y) }
     }
 
     fn tasks(&self) -> usize {
-        self.matrix.panels().div_ceil(self.span)
+        self.columns.div_ceil(self.span * LANES)
     }
 
     fn panels_of(&self, task: usize) -> Panels {
         let first = task * self.span;
-        (first, Some(first + 1).filter(|&second| self.span == 2 && second < self.matrix.panels()))
+        (first, Some(first + 1).filter(|&second| self.span == 2 && second * LANES < self.columns))
     }
 
     /// Multiplies some panels, and [stores](Self::store) them.
@@ -296,7 +324,7 @@ impl<'a> Output<'a> {
         with_sums(self.span * self.rows, |sums| {
             multiply_panels(
                 self.isa,
-                self.matrix,
+                (self.matrix, 1.0),
                 panels,
                 input,
                 sums.split_at_mut(self.rows).into(),
@@ -312,7 +340,7 @@ impl<'a> Output<'a> {
     /// No other thread may be storing the same panels.
     unsafe fn store(&self, (first, second): Panels, sums: &[[f32; LANES]], add: bool) {
         for (panel, sums) in [first].into_iter().chain(second).zip(sums.chunks(self.rows)) {
-            let outputs = self.matrix.shape().0;
+            let outputs = self.columns;
             let width = LANES.min(outputs - panel * LANES);
             vectorize!(self.isa, |s| for (row, sum) in sums.iter().enumerate() {
                 let start = row * outputs + panel * LANES;

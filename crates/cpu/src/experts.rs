@@ -1,0 +1,90 @@
+//! A mixture of experts: rows are routed, grouped by expert, multiplied and mixed again.
+
+use blockdraft_backend::{Mixture, Routing, Stack};
+use blockdraft_parallel::{Isa, ThreadPool, vectorize};
+use blockdraft_quant::{Matmul, Routes, Stacked};
+
+use crate::Cpu;
+use crate::buffer::Buffer;
+use crate::light::sigmoid;
+
+/// Values that are worth a task of their own to mix.
+const VALUES_PER_TASK: usize = 1 << 12;
+
+/// Memory that mixtures share. Each has a row for each choice, in the order of the experts.
+#[derive(Default)]
+pub(crate) struct Scratch {
+    expanded: Buffer,
+    results: Buffer,
+}
+
+/// One of the experts that a row goes through.
+#[derive(Clone, Copy)]
+struct Choice {
+    expert: usize,
+    weight: f32,
+    /// Its row in the scratch.
+    place: usize,
+}
+
+/// A row's choices, best first.
+fn choose(scores: &[f32], routing: Routing) -> impl Iterator<Item = Choice> {
+    let scores = &scores[..routing.experts];
+    let mut best: Vec<usize> = Vec::with_capacity(routing.chosen + 1);
+    for (expert, &score) in scores.iter().enumerate() {
+        // Few get past the last place, and one that ties stays behind.
+        if best.len() < routing.chosen || score > scores[best[routing.chosen - 1]] {
+            let passed = best.iter().rev().take_while(|&&other| score > scores[other]).count();
+            best.insert(best.len() - passed, expert);
+            best.truncate(routing.chosen);
+        }
+    }
+    let top = scores[best[0]];
+    let share = move |expert: usize| (scores[expert] - top).exp();
+    let total: f32 = match routing.renormalises {
+        true => best.iter().copied().map(share).sum(),
+        false => (0..routing.experts).map(share).sum(),
+    };
+    best.into_iter().map(move |expert| Choice { expert, weight: share(expert) / total, place: 0 })
+}
+
+fn stacked(stack: &Stack<Cpu>) -> Stacked<'_> {
+    Stacked { packed: &stack.matrix, scales: &stack.scales }
+}
+
+pub(crate) fn add(
+    (isa, pool, matmul): (Isa, &ThreadPool, &mut Matmul),
+    Scratch { expanded, results }: &mut Scratch,
+    sum: &mut Buffer,
+    Mixture { experts, x, scores, shared, .. }: Mixture<'_, Cpu>,
+) {
+    let (routing, hidden) = (experts.routing, x.columns());
+    assert_eq!((sum.rows(), sum.columns()), (x.rows(), hidden), "the sum's shape");
+    let mut choices =
+        Vec::from_iter((0..x.rows()).flat_map(|row| choose(scores.row(row), routing)));
+    let mut order = Vec::from_iter(0..choices.len());
+    order.sort_by_key(|&index| choices[index].expert);
+    order.iter().enumerate().for_each(|(place, &index)| choices[index].place = place);
+    let products = order.iter().map(|&index| (choices[index].expert, index / routing.chosen));
+    let routes = Routes::new(&Vec::from_iter(products));
+
+    let gated = (Some(stacked(&experts.gate)), stacked(&experts.up));
+    let out = expanded.reshape(choices.len(), experts.down.matrix.shape().1);
+    matmul.multiply_stacked(pool, (x.values(), &routes), gated, out);
+    let (down, out) = ((None, stacked(&experts.down)), results.reshape(choices.len(), hidden));
+    matmul.multiply_stacked(pool, (expanded.values(), &routes.onward()), down, out);
+
+    let rows = VALUES_PER_TASK.div_ceil(hidden);
+    pool.for_each_chunk(sum.values_mut(), rows * hidden, |task, sums| {
+        for (row, sum) in (task * rows..).zip(sums.chunks_mut(hidden)) {
+            let routed = choices[row * routing.chosen..][..routing.chosen].iter();
+            let routed = routed.map(|choice| (choice.weight, results.row(choice.place)));
+            let gate = || sigmoid(scores.row(row)[routing.experts]);
+            for (weight, result) in routed.chain(shared.map(|own| (gate(), own.row(row)))) {
+                vectorize!(isa, |_| for (sum, value) in sum.iter_mut().zip(result) {
+                    *sum += weight * value;
+                });
+            }
+        }
+    });
+}

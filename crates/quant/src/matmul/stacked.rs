@@ -1,0 +1,180 @@
+//! Matmul by a stack of matrices, in which each row chooses its own. A matrix that any rows choose is
+//! read once for all of them, and the others are not read at all.
+
+use std::ops::Range;
+
+use blockdraft_parallel::{Disjoint, LANES, ThreadPool, vectorize};
+
+use super::{Matmul, Output, apply_gate, is_streamed, multiply_panels, prepare, with_sums};
+use crate::Packed;
+use crate::kernel::Input;
+use crate::kernel::activation::Activation;
+
+/// The panels in a task. It is even, for kernels that take them in pairs.
+const PANELS_PER_TASK: usize = 4;
+/// With fewer values than this, gathering them is not worth a fork.
+const GATHERED_BY_ONE_THREAD: usize = 1 << 16;
+
+/// Matrices of one shape as one, with the rows of each in turn. Each has a multiple of 16 rows.
+#[derive(Clone, Copy)]
+pub struct Stacked<'a> {
+    /// Their rows.
+    pub packed: &'a Packed,
+    /// A further factor for each.
+    pub scales: &'a [f32],
+}
+
+/// The products that a call makes, in the order of their results.
+#[derive(Clone, Debug, Default)]
+pub struct Routes {
+    /// Each one's row of the input.
+    rows: Vec<usize>,
+    batches: Vec<Batch>,
+}
+
+/// A run of products with one matrix.
+#[derive(Clone, Debug)]
+struct Batch {
+    matrix: usize,
+    products: Range<usize>,
+}
+
+impl Routes {
+    /// From each product's matrix and row. Neighbours with one matrix share a reading of it.
+    pub fn new(products: &[(usize, usize)]) -> Routes {
+        let mut batches = Vec::new();
+        let mut first = 0;
+        for run in products.chunk_by(|one, next| one.0 == next.0) {
+            for own in run.chunks(run.len().div_ceil(run.len().div_ceil(Matmul::MOST_ROWS))) {
+                batches.push(Batch { matrix: own[0].0, products: first..first + own.len() });
+                first += own.len();
+            }
+        }
+        Routes { rows: products.iter().map(|&(_, row)| row).collect(), batches }
+    }
+
+    /// The same matrices, for an input that has a row for each product.
+    pub fn onward(self) -> Routes {
+        Routes { rows: (0..self.rows.len()).collect(), ..self }
+    }
+}
+
+/// Each batch's inputs in turn, in the form that a kernel reads.
+#[derive(Default)]
+pub(super) struct Gathered {
+    floats: Vec<f32>,
+    quantized: Vec<Activation>,
+    columns: usize,
+    is_float: bool,
+}
+
+impl Gathered {
+    fn fill(&mut self, pool: &ThreadPool, routes: &Routes, matrix: &Packed, x: Input<'_>) {
+        (self.columns, self.is_float) = (matrix.shape().1, matrix.format().is_float());
+        let (columns, all_rows) = (self.columns, x.floats.len() / self.columns);
+        if self.is_float {
+            self.floats.clear();
+            routes
+                .rows
+                .iter()
+                .for_each(|row| self.floats.extend(&x.floats[row * columns..][..columns]));
+            return;
+        }
+        let (groups, len) = (columns / 32, routes.rows.len() * (columns / 32));
+        self.quantized.resize(self.quantized.len().max(len), Activation::default());
+        let out = Disjoint::new(&mut self.quantized);
+        let gather = |batch: usize| {
+            let Range { start, end } = routes.batches[batch].products;
+            // SAFETY: each batch is gathered once, and their products differ.
+            let out = unsafe { out.slice(start * groups..end * groups) };
+            for (out, all) in out.chunks_mut(end - start).zip(x.quantized.chunks(all_rows)) {
+                out.iter_mut()
+                    .zip(&routes.rows[start..end])
+                    .for_each(|(out, &row)| *out = all[row]);
+            }
+        };
+        match 32 * len {
+            ..GATHERED_BY_ONE_THREAD => (0..routes.batches.len()).for_each(gather),
+            _ => pool.run(routes.batches.len(), gather),
+        }
+    }
+
+    fn of(&self, Batch { products, .. }: &Batch) -> Input<'_> {
+        let range = |len: usize| products.start * len..products.end * len;
+        let (floats, quantized) = match self.is_float {
+            true => (&self.floats[range(self.columns)], &[][..]),
+            false => (&[][..], &self.quantized[range(self.columns / 32)]),
+        };
+        Input { floats, quantized, in_streams: is_streamed(products.len()) }
+    }
+}
+
+impl Stacked<'_> {
+    fn outputs(&self) -> usize {
+        let (rows, count) = (self.packed.shape().0, self.scales.len());
+        assert!(rows.is_multiple_of(count * LANES), "{rows} rows of {count} matrices");
+        rows / count
+    }
+}
+
+impl Matmul {
+    /// Sets each row of `y` to its product of `routes`: `W x`, or with a `gate`, `silu(gate x) * (W x)`.
+    pub fn multiply_stacked(
+        &mut self,
+        pool: &ThreadPool,
+        (x, routes): (&[f32], &Routes),
+        (gate, stack): (Option<Stacked<'_>>, Stacked<'_>),
+        y: &mut [f32],
+    ) {
+        let (isa, outputs) = (self.isa, stack.outputs());
+        assert_eq!(y.len(), routes.rows.len() * outputs, "a row for each product");
+        assert!(x.len().is_multiple_of(stack.packed.shape().1), "whole rows");
+        assert!(gate.is_none_or(|gate| gate.packed.shape() == stack.packed.shape()), "gate and up");
+        if y.is_empty() {
+            return;
+        }
+        let unlike = gate.filter(|gate| gate.packed.format() != stack.packed.format());
+        for (gathered, own) in self.gathered.iter_mut().zip([stack].into_iter().chain(unlike)) {
+            let x = prepare(isa, pool, own.packed, x, &mut self.quantized[0]);
+            gathered.fill(pool, routes, own.packed, x);
+        }
+        let (inputs, gate_inputs) =
+            (&self.gathered[0], &self.gathered[usize::from(unlike.is_some())]);
+
+        let mut rest = y;
+        let results = Vec::from_iter(routes.batches.iter().map(|batch| {
+            let own = rest.split_off_mut(..batch.products.len() * outputs);
+            Output::of_width(isa, stack.packed, outputs, own.expect("the size was checked"))
+        }));
+        let tasks = (outputs / LANES).div_ceil(PANELS_PER_TASK);
+        pool.run(results.len() * tasks, |task| {
+            let (batch, out) = (&routes.batches[task / tasks], &results[task / tasks]);
+            let (first, steps) = (batch.matrix * outputs / LANES, PANELS_PER_TASK / out.span);
+            let own = task % tasks * steps..out.tasks().min((task % tasks + 1) * steps);
+            for panels in own.map(|step| out.panels_of(step)) {
+                let stored = (first + panels.0, panels.1.map(|second| first + second));
+                let multiply =
+                    |stack: Stacked<'_>, inputs: &Gathered, sums: &mut [[f32; LANES]]| {
+                        let scaled = (stack.packed, stack.scales[batch.matrix]);
+                        multiply_panels(
+                            isa,
+                            scaled,
+                            stored,
+                            inputs.of(batch),
+                            sums.split_at_mut(out.rows).into(),
+                        );
+                    };
+                with_sums(2 * out.span * out.rows, |sums| {
+                    let (gates, sums) = sums.split_at_mut(out.span * out.rows);
+                    multiply(stack, inputs, sums);
+                    if let Some(gate) = gate {
+                        multiply(gate, gate_inputs, gates);
+                        vectorize!(isa, |s| apply_gate(s, gates, sums));
+                    }
+                    // SAFETY: `run` passes each task once, and their batches or panels differ.
+                    unsafe { out.store(panels, sums, false) };
+                });
+            }
+        });
+    }
+}
