@@ -69,7 +69,10 @@ pub(crate) fn agrees<B: Backend>(b: &mut B) {
 
 /// The largest codes against the largest inputs, in the patterns that fill a narrow sum.
 pub(crate) fn cannot_overflow<B: Backend>(b: &mut B) {
-    let patterns: [fn(usize) -> f32; 5] = [
+    let patterns: [fn(usize) -> f32; 8] = [
+        |i| f32::from(i % 4 < 2),
+        |i| -f32::from(i % 4 == 3),
+        |i| if i % 2 == 0 { 1.0 } else { -1.0 },
         |_| 1.0,
         |_| -1.0,
         |i| f32::from(i % 2 == 0),

@@ -10,6 +10,9 @@ use crate::error::Result;
 
 /// By default the cache holds at most this many whole contexts.
 const MOST_CONTEXTS: usize = 8;
+/// A block drafter of this many weights spends its time reading them, so fewer bits repay the little τ
+/// that they cost.
+const LARGE_DRAFTER: usize = 200_000_000;
 
 /// The settings of a [`Decoder`](crate::Decoder) that are fixed when it loads.
 #[derive(Clone, Copy)]
@@ -109,6 +112,7 @@ impl<'a> DrafterSource<'a> {
     ) -> Result<Box<dyn Drafter<B>>> {
         Ok(match self {
             DrafterSource::Checkpoint(drafter) => {
+                options.quantization = quantization_of(drafter, options.quantization);
                 blockdraft_draft::load(backend, drafter, target, options)
             }
             DrafterSource::Quantized(drafter, format) => {
@@ -117,5 +121,46 @@ impl<'a> DrafterSource<'a> {
             }
             DrafterSource::Mtp => blockdraft_draft::load_mtp(backend, target, options),
         }?)
+    }
+}
+
+/// By default a large block drafter gets Q4_0, which unlike Q4_K takes no search as it loads.
+fn quantization_of(drafter: &Checkpoint, asked: Quantization) -> Quantization {
+    let weights: usize = drafter.tensors().map(|own| own.shape().iter().product::<usize>()).sum();
+    let is_large = weights >= LARGE_DRAFTER && ModelConfig::is_block_drafter(drafter);
+    match asked {
+        Quantization::Auto if is_large && !drafter.is_gguf() => Quantization::To(Format::Q4_0),
+        asked => asked,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use blockdraft_testkit::{copy_of, fixture};
+
+    use super::*;
+
+    #[test]
+    fn only_a_large_block_drafter_gets_four_bits_and_only_by_default() {
+        let enlarged = |name| {
+            let folder = copy_of(name);
+            let bytes = 2 * LARGE_DRAFTER;
+            let header = format!(
+                r#"{{"w":{{"dtype":"BF16","shape":[{LARGE_DRAFTER}],"data_offsets":[0,{bytes}]}}}}"#
+            );
+            let mut file = std::fs::File::create(folder.path().join("model.safetensors")).unwrap();
+            file.write_all(&[&header.len().to_le_bytes(), header.as_bytes()].concat()).unwrap();
+            file.set_len((8 + header.len() + bytes) as u64).unwrap();
+            Checkpoint::open(folder.path()).unwrap()
+        };
+        let (large, small) =
+            (enlarged("drafters/dflash2"), Checkpoint::open(fixture("drafters/dflash2")).unwrap());
+        assert_eq!(quantization_of(&large, Quantization::Auto), Quantization::To(Format::Q4_0));
+        assert_eq!(quantization_of(&large, Quantization::None), Quantization::None);
+        for other in [small, enlarged("llama")] {
+            assert_eq!(quantization_of(&other, Quantization::Auto), Quantization::Auto);
+        }
     }
 }

@@ -95,43 +95,50 @@ pub(super) fn add<S: Simd, Sc: Scales, C: Codes, const R: usize>(
     x: [&Activation; R],
     sums: [&mut [f32; LANES]; R],
 ) {
+    let is_centred = const {
+        let is_centred = matches!(Sc::RULE, Rule::Centred | Rule::CentredHalves);
+        assert!(is_centred || C::UNPACKED_BITS <= 5, "longer codes must be centred");
+        is_centred
+    };
     let (mut first, mut second) = ([s.splat_int(0); R], [s.splat_int(0); R]);
-    if const { matches!(Sc::RULE, Rule::Centred | Rule::CentredHalves) } {
+    if is_centred {
         for row in 0..R {
             first[row] = s.splat_int(x[row].offsets[0]);
             second[row] = s.splat_int(x[row].offsets[1]);
         }
     }
-    // Each run of quads is as long as a 16-bit sum allows: 2 * len * code * 127 < 2^15. For 6 and 8
-    // bits, `Activation::new` makes the room.
-    if const { C::UNPACKED_BITS <= 4 && !Sc::RULE.is_halved() } {
+    // Each run of quads is as long as a 16-bit sum allows: 2 * len * code * 127 < 2^15, unless the
+    // inputs have made room for more.
+    if const { Activation::has_narrow_offsets::<S>(C::UNPACKED_BITS) } {
+        dot::<S, R, 4>(s, &mut first, w, x, 0, true);
+        dot::<S, R, 4>(s, &mut second, w, x, 4, true);
+        for row in 0..if Sc::RULE.is_halved() { 0 } else { R } {
+            first[row] = first[row] + second[row];
+        }
+    } else if const { !Sc::RULE.is_halved() && (C::UNPACKED_BITS <= 4 || !S::NARROW_SUMS) } {
         dot::<S, R, 8>(s, &mut first, w, x, 0, false);
-    } else if const { C::UNPACKED_BITS <= 6 } {
-        let is_centred = const { Activation::has_narrow_offsets::<S>(Sc::RULE, C::UNPACKED_BITS) };
-        const { assert!(C::UNPACKED_BITS != 6 || matches!(Sc::RULE, Rule::CentredHalves)) };
-        dot::<S, R, 4>(s, &mut first, w, x, 0, is_centred);
+    } else if const { C::UNPACKED_BITS <= 5 || !S::NARROW_SUMS } {
+        dot::<S, R, 4>(s, &mut first, w, x, 0, false);
         dot::<S, R, 4>(
             s,
             if Sc::RULE.is_halved() { &mut second } else { &mut first },
             w,
             x,
             4,
-            is_centred,
+            false,
         );
     } else {
-        unrolled!(QUAD in [0, 1, 2, 3] {
-            let (low, high) = (w.quads(s, QUAD), w.quads(s, QUAD + 4));
-            for row in 0..R {
-                let (low, high) = ((low[row], x[row].quads[QUAD]), (high[row], x[row].quads[QUAD + 4]));
-                if const { C::UNPACKED_BITS == 8 } {
-                    first[row] = short_dot(s, first[row], [low, high]);
-                } else {
-                    first[row] = short_dot(s, first[row], [low]);
-                    let other = if Sc::RULE.is_halved() { &mut second[row] } else { &mut first[row] };
-                    *other = short_dot(s, *other, [high]);
-                }
-            }
-        });
+        for quad in 0..4 {
+            dot::<S, R, 1>(s, &mut first, w, x, quad, false);
+            dot::<S, R, 1>(
+                s,
+                if Sc::RULE.is_halved() { &mut second } else { &mut first },
+                w,
+                x,
+                quad + 4,
+                false,
+            );
+        }
     }
     for row in 0..R {
         let Factors { scales: [a, b], mins } = *w.factors(row);
@@ -183,14 +190,4 @@ fn dot<S: Simd, const R: usize, const N: usize>(
             false => sums[row],
         };
     }
-}
-
-/// One row's total, plus the dot products of a few quads of weights and of inputs.
-#[inline(always)]
-fn short_dot<S: Simd, const N: usize>(s: S, total: S::I32, quads: [(S::I32, i32); N]) -> S::I32 {
-    let mut sum = if S::NARROW_SUMS { s.splat_int(0) } else { total };
-    for (weights, inputs) in quads {
-        sum = sum.add_dot(weights, s.splat_int(inputs));
-    }
-    if S::NARROW_SUMS { total + sum.widen() } else { sum }
 }
