@@ -28,9 +28,11 @@ pub(crate) fn runs_on<B: Backend>(b: &mut B, target: &str) -> bool {
     !target.starts_with(RECURRENT) || has_state(b)
 }
 
-/// The package has no room for the GGUF twins of the models, which differ only in how they load.
+/// The package and gpu-check have no room for the GGUF twins of the models, which differ only in how they
+/// load, nor for the models that ask nothing of a backend that another does not.
 pub(crate) fn is_at_hand(name: &str) -> bool {
-    !name.ends_with(".gguf") || fixture("llama/model.gguf").exists()
+    let is_spare = name.ends_with(".gguf") || ["ministral", "qwen3moe", "smollm3"].contains(&name);
+    !is_spare || fixture("llama/model.gguf").exists()
 }
 
 /// The bytes of a safetensors file.

@@ -40,6 +40,9 @@ pub(crate) fn targets_match_goldens<B: Backend>(b: &mut B) {
         ("qwen3moe", &["", "model.gguf"]),
         ("qwen35moe", &["", "model.gguf"]),
     ] {
+        if !is_at_hand(folder) || !runs_on(b, folder) {
+            continue;
+        }
         let golden = Tensors::golden(folder);
         let prompt = Tree::chain(&golden.ids("input_ids"));
         let states = golden.floats("hidden_states");
@@ -50,9 +53,6 @@ pub(crate) fn targets_match_goldens<B: Backend>(b: &mut B) {
             |layer: usize, row: usize| states[((layer + 1) * 48 + row) * 64..][..64].to_vec();
         let features: Vec<f32> =
             (0..48).flat_map(|row| taps.map(|layer| state(layer, row)).concat()).collect();
-        if !runs_on(b, folder) {
-            continue;
-        }
         for name in
             files.iter().filter(|file| is_at_hand(file)).map(|file| format!("{folder}/{file}"))
         {

@@ -16,7 +16,12 @@ use clap::{Parser, ValueEnum};
 
 use crate::peer::Peer;
 
-static FIXTURES: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/fixtures.tar.zst"));
+/// The archive that build.rs packs, with its even bytes before its odd ones.
+fn fixtures() -> std::io::Result<Vec<u8>> {
+    let bytes = zstd::decode_all(&include_bytes!(concat!(env!("OUT_DIR"), "/fixtures.zst"))[..])?;
+    let (even, odd) = bytes.split_at(bytes.len() / 2);
+    Ok(even.iter().zip(odd).flat_map(|(&even, &odd)| [even, odd]).collect())
+}
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
@@ -152,7 +157,7 @@ fn open(args: &Args) -> Result<(Cuda, Setting)> {
 fn run(args: &Args) -> Result<()> {
     let (mut cuda, mut setting) = open(args)?;
     let folder = tempfile::tempdir()?;
-    tar::Archive::new(zstd::Decoder::new(FIXTURES)?).unpack(&folder)?;
+    tar::Archive::new(&fixtures()?[..]).unpack(&folder)?;
     blockdraft_testkit::use_fixtures_in(folder.path());
     blockdraft_conformance::use_fixtures_in(folder.path());
     setting.bandwidth = cuda.measure_bandwidth(setting.beyond_cache)?;

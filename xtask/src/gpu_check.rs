@@ -24,7 +24,11 @@ pub(crate) struct Args {
 pub(crate) fn build(sh: &Shell) -> Result<std::path::PathBuf> {
     let _root = sh.push_dir(root());
     ptx::check_fresh(sh)?;
-    let smaller = ["-Cstrip=symbols", "-Ccodegen-units=1"];
+    // These apply to the example alone. The engine and the backend that it times are built as usual.
+    let mut smaller = vec!["-Cstrip=symbols", "-Ccodegen-units=1", "-Copt-level=s"];
+    if cfg!(target_os = "linux") {
+        smaller.push("-Crelocation-model=static");
+    }
     let example = ["--package", "blockdraft-gpu-check", "--example", "gpu-check"];
     cmd!(sh, "cargo rustc --release {example...} -- {smaller...}").run()?;
     let program =
