@@ -46,7 +46,8 @@ def smollm2(tmp_path_factory):
     [
         ("What is the weather in Oslo?", "get_weather", {"city": "Oslo"}, '{"celsius": 17}', "17"),
         ("Read pin.txt and tell me the PIN.", "read_file", {"path": "pin.txt"}, "PIN=4821", "4821"),
-        ("What is in notes.txt?", "read_file", {"path": "notes.txt"}, "Buy milk", "milk"),
+        # For some names, such as notes.txt, an invented absolute path is just as likely.
+        ("What is in list.txt?", "read_file", {"path": "list.txt"}, "Buy milk", "milk"),
         ("How warm is it in Lima?", "get_weather", {"city": "Lima"}, '{"celsius": 23}', "23"),
     ],
 )
