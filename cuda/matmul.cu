@@ -11,9 +11,10 @@
 #include "matmul_outputs.cuh"
 #include "weights.cuh"
 
-// Whether a format has registers to spare on every card.
-template <class F> constexpr bool IS_LEAN = false;
-template <> constexpr bool IS_LEAN<Q4_K> = true;
+// A bit for each line of a record that the assembler must not start early, or it spills on some card.
+template <class F, int GROUPS> constexpr int HELD_LINES = GROUPS > 1 && !F::HAS_SECOND_TERM ? 0b0100 : 0;
+template <int GROUPS> constexpr int HELD_LINES<Q4_K, GROUPS> = GROUPS == WIDE_GROUPS ? 0b0100 : 0;
+template <> constexpr int HELD_LINES<Q4_0, 2> = 0b1010;
 
 // Adds one record times `GROUPS` pieces of rounded activations.
 template <class F, int GROUPS>
@@ -38,8 +39,8 @@ DEVICE void add_quantized(Floats4 (&sums)[GROUPS], Ptr<const u8> record, Ptr<con
     const Words2 start = {bits_of(biases[0]), bits_of(biases[1])};
     constexpr int WORDS = Scales::GROUP / 16;
     UNROLL for (int line = 0; line < 4; line++) {
-        // Never taken. A branch keeps the assembler from starting so much early that it spills.
-        if (GROUPS > 1 && !IS_LEAN<F> && !F::HAS_SECOND_TERM && line == 2 && blockDim.x != WARP) return;
+        // Never taken, but the assembler moves no work across a branch.
+        if ((HELD_LINES<F, GROUPS> >> line & 1) && blockDim.x != WARP) return;
         Words4 weights[4 / WORDS] = {};
         float scale[4 / WORDS][2];
         UNROLL for (int n = 0; n < 4 / WORDS; n++) {
@@ -256,6 +257,7 @@ template <class F> DEVICE void decode_rows(const DecodeArgs& a) {
 // pass wants on an SM, where the format allows that without a spill.
 template <class F, int GROUPS>
 constexpr int MOST_THREADS = GROUPS > 2 ? 384 : F::CODEBOOK_BYTES > 0 || (GROUPS == 2 && (F::BITS < 4 || F::BITS == 6)) ? 512 : 640;
+template <> constexpr int MOST_THREADS<Q5_0, 2> = 512;
 
 #define KERNELS_FOR(F, ...)                                                          \
     KERNEL(matmul_8_##F, MatmulArgs, (MOST_THREADS<F, 1>), 1) { matmul<F, 1>(a); }   \
