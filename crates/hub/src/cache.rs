@@ -151,6 +151,16 @@ impl Snapshot {
         self.own_folder().join("pieces").join(format!("{name}.pieces"))
     }
 
+    /// Saves such a part, unless another run has finished the file meanwhile.
+    pub(crate) fn keep_piece(&self, name: &str, piece: &str, bytes: &[u8]) -> Result<()> {
+        let written = write(&self.pieces(name).join(piece), bytes);
+        if !self.has(name) {
+            return written;
+        }
+        let _ = fs::remove_dir_all(self.pieces(name));
+        Ok(())
+    }
+
     /// The file that says when a hub last gave no answer about it.
     pub(crate) fn silence(&self) -> PathBuf {
         self.own_folder().join("silence")
@@ -202,7 +212,8 @@ pub(crate) fn write(path: &Path, bytes: &[u8]) -> Result<()> {
 /// links it takes a hard one, or a copy.
 pub(crate) fn link(target: &Path, path: &Path) -> Result<()> {
     let source = make_folder_for(path)?.join(target);
-    if !path.exists() {
+    // Never one that another run has just made, and is about to follow.
+    if fs::read_link(path).is_ok_and(|old| old != target) && !path.exists() {
         let _dangling = fs::remove_file(path);
     }
     #[cfg(unix)]

@@ -60,7 +60,7 @@ impl Hub {
             return Ok(size);
         }
         let size = self.remote(name)?.find(snapshot, name)?.size;
-        cache::write(&noted, size.to_string().as_bytes())?;
+        snapshot.keep_piece(name, "size", size.to_string().as_bytes())?;
         Ok(size)
     }
 }
@@ -119,25 +119,29 @@ impl Sketch<'_> {
 
     /// Fills in these ranges, from the cache or else from the hub.
     fn add(&self, ranges: &[Range<u64>]) -> Result<()> {
-        let folder = self.snapshot.pieces(self.name);
-        let piece = |range: &Range<u64>| folder.join(format!("{}-{}", range.start, range.end));
-        let is_absent = |range: &&Range<u64>| {
-            !piece(range).metadata().is_ok_and(|file| file.len() == range.end - range.start)
-        };
-        let absent = Vec::from_iter(ranges.iter().filter(is_absent).cloned());
-        if !absent.is_empty() {
-            let remote = self.hub.remote(self.name)?;
-            let file = remote.find(self.snapshot, self.name)?;
-            remote
-                .read_pieces(&file, &absent, |range, bytes| cache::write(&piece(range), bytes))?;
-        }
-        let mut file = File::options().write(true).open(&self.path).map_err(on_disk(&self.path))?;
-        for range in ranges {
-            let bytes = fs::read(piece(range)).map_err(on_disk(&folder))?;
+        let outline = File::options().write(true).open(&self.path).map_err(on_disk(&self.path))?;
+        let place = |range: &Range<u64>, bytes: &[u8]| {
+            let mut outline = &outline;
             let placed =
-                file.seek(SeekFrom::Start(range.start)).and_then(|_| file.write_all(&bytes));
-            placed.map_err(on_disk(&self.path))?;
+                outline.seek(SeekFrom::Start(range.start)).and_then(|_| outline.write_all(bytes));
+            placed.map_err(on_disk(&self.path))
+        };
+        let piece = |range: &Range<u64>| format!("{}-{}", range.start, range.end);
+        // Each piece is read at most once: another run removes them all when it has the whole file.
+        let mut absent = Vec::new();
+        for range in ranges {
+            match fs::read(self.snapshot.pieces(self.name).join(piece(range))) {
+                Ok(bytes) if bytes.len() as u64 == range.end - range.start => place(range, &bytes)?,
+                _ => absent.push(range.clone()),
+            }
         }
-        Ok(())
+        if absent.is_empty() {
+            return Ok(());
+        }
+        let remote = self.hub.remote(self.name)?;
+        remote.read_pieces(&remote.find(self.snapshot, self.name)?, &absent, |range, bytes| {
+            place(range, bytes)?;
+            self.snapshot.keep_piece(self.name, &piece(range), bytes)
+        })
     }
 }

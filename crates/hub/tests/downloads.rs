@@ -92,6 +92,26 @@ fn two_at_once_download_a_file_once() {
 }
 
 #[test]
+fn reading_a_header_survives_the_removal_of_its_pieces() {
+    let (setup, _) = one_model();
+    let own = setup.folder("o/m").join("blockdraft/v1");
+    let pieces = own.read_dir().unwrap().next().unwrap().unwrap().path().join("pieces");
+    let kept = Vec::from_iter(pieces.join(format!("{FILE}.pieces")).read_dir().unwrap());
+    assert!(kept.len() > 1);
+    std::thread::scope(|scope| {
+        let reading = scope
+            .spawn(|| (0..20).try_for_each(|_| setup.hub.model("o/m", Extent::Header).map(drop)));
+        // As a run does that has finished the download.
+        while !reading.is_finished() {
+            for piece in kept.iter().flatten() {
+                let _ = fs::remove_file(piece.path());
+            }
+        }
+        reading.join().unwrap().unwrap();
+    });
+}
+
+#[test]
 fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
     let setup = Setup::new();
     let gguf = GgufWriter::default().string("general.architecture", "mamba");
