@@ -66,6 +66,10 @@
 #define ORDER_FIRST 1
 #define ORDER_BESIDE 2
 
+#define THEN_NOTHING 0
+#define THEN_GELU 1
+#define THEN_GELU_TANH 2
+
 #define KV_F32 0
 #define KV_F16 1
 #define KV_Q8_0 2
@@ -110,6 +114,9 @@ typedef struct {
     // Where the row's keys and values go.
     int slot;
     PTR(unsigned char) page;
+    // Its time, row and column, by which RoPE turns it.
+    int coordinates[3];
+    int unused;
 } RowInfo;
 
 // One sequence of a pass.
@@ -279,7 +286,7 @@ typedef struct {
 typedef struct {
     Rows x;
     PTR(const float) bias;
-    int then_gelu;
+    int activation;
     int unused;
 } BiasArgs;
 
@@ -315,6 +322,8 @@ typedef struct {
     PTR(const RowInfo) rows;
     int pairs;
     float gain;
+    // The pairs that turn with an image's rows, and with its columns.
+    int image_pairs[2];
 } AnglesArgs;
 
 typedef struct {

@@ -28,7 +28,7 @@ template <int D, int TEAM> struct Softmax {
         Ptr<const Floats2> pairs = as<const Floats2>(a.queries + ((u64)row * a.heads + head) * a.kv.head_dim) + lane_id() % 4;
         UNROLL for (int eight = 0; eight < D / 8; eight++) {
             Floats2 pair = {};
-            if (eight / 2 * 16 < a.kv.head_dim) pair = pairs[eight * 4];
+            if (eight * 8 < a.kv.head_dim) pair = pairs[eight * 4];
             queries[eight / 2].at[eight % 2 * 2 + q] = pack_halves(pair.at[0] * scale, pair.at[1] * scale);
         }
     }

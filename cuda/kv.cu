@@ -9,7 +9,8 @@ KERNEL(rope_angles, AnglesArgs, MOST_HEAD_DIM / 2, 1) {
     const int row = blockIdx.x, pair = threadIdx.x;
     if (pair >= a.pairs) return;
     const double frequency = (double)a.frequencies[pair] + (double)a.frequencies[a.pairs + pair];
-    const double half_turns = a.rows[row].position * frequency * 0.318309886183790672;
+    const int dealt = pair % 3, axis = pair / 3 < (dealt == 1 ? a.image_pairs[0] : a.image_pairs[1]) ? dealt : 0;
+    const double half_turns = a.rows[row].coordinates[axis] * frequency * 0.318309886183790672;
     double sine, cosine;
     sincospi(half_turns, &sine, &cosine);
     a.out[(u64)row * 2 * a.pairs + pair] = a.gain * (float)cosine;

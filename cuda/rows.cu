@@ -100,8 +100,9 @@ KERNEL(add_bias, BiasArgs, ROW_THREADS, 1) {
     const int row = blockIdx.x, columns = a.x.columns, column = own_column();
     Floats4 quad = load_quad(a.x.values, columns, row, column), bias = load_quad(a.bias, columns, 0, column);
     UNROLL for (int i = 0; i < 4; i++) {
-        quad.at[i] += bias.at[i];
-        if (a.then_gelu) quad.at[i] *= 0.5f * (1.0f + erff(quad.at[i] * 0.70710678f));
+        const float x = quad.at[i] += bias.at[i];
+        if (a.activation == THEN_GELU) quad.at[i] *= 0.5f * (1.0f + erff(x * 0.70710678f));
+        if (a.activation == THEN_GELU_TANH) quad.at[i] *= 0.5f * (1.0f + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
     }
     store_activations(a.x, row, column, quad);
 }

@@ -8,9 +8,9 @@ use blockdraft_verify::Tree;
 use crate::values::{assert_close, bits, random_floats};
 use crate::{buffer, random_tree};
 
-/// Query heads, KV heads and head size: those of the fixtures, of SmolLM2 and of larger models.
-const HEADS: [(usize, usize, usize); 5] =
-    [(4, 2, 16), (3, 1, 64), (2, 2, 48), (16, 1, 128), (6, 1, 256)];
+/// Query heads, KV heads and head size: those of the fixtures, of SmolLM2, of larger models and of towers.
+const HEADS: [(usize, usize, usize); 7] =
+    [(4, 2, 16), (3, 1, 64), (2, 2, 48), (16, 1, 128), (6, 1, 256), (4, 2, 72), (2, 1, 24)];
 
 /// The second layer of a cache, in which a row's query, key and value follow from its token.
 struct Cache<B: Backend> {

@@ -22,7 +22,7 @@ mod stored;
 mod values;
 mod vision;
 
-use blockdraft_backend::{Backend, KvFormat, KvShape, Layout, Paged};
+use blockdraft_backend::{Backend, ImageSpan, KvFormat, KvShape, Layout, Paged};
 use blockdraft_verify::Tree;
 
 use crate::values::random_floats;
@@ -99,12 +99,15 @@ fn random_buffer<B: Backend>(b: &mut B, seed: u64, rows: usize, columns: usize) 
     buffer(b, &random_floats(seed, rows * columns), columns)
 }
 
-/// A batch of new sequences, for operations that use no cache.
+/// A batch of new sequences, for operations that use no cache. The first starts with an image.
 fn batch<B: Backend>(b: &mut B, trees: &[Tree], picks: &[usize]) -> B::Batch {
     let mut cache = Paged::new(b, KvShape::new(1, 1, 16, KvFormat::F16)).unwrap();
     let (mut layout, mut batch) = (Layout::new(), Default::default());
     for (sequence, tree) in trees.iter().enumerate() {
         cache.place(&mut layout, sequence, tree.clone());
+        if sequence == 0 {
+            layout.set_images(&[ImageSpan { start: 0, rows: 2, columns: 2 }]);
+        }
     }
     layout.pick(picks.iter().copied());
     b.prepare(&mut batch, &layout, &mut cache.storage).unwrap();

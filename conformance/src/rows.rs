@@ -39,7 +39,7 @@ fn row_operations<B: Backend>(b: &mut B, columns: usize) -> Vec<(String, Vec<f32
     let head_norm = Norm::new(b.vector(&random_floats(11, head_dim)).unwrap(), 0.01);
     for (pairs, norm) in [(head_dim / 2, None), (head_dim / 4, Some(&head_norm))] {
         let frequencies = Vec::from_iter(random_floats(12, pairs).into_iter().map(f64::from));
-        let rotation = Rotation::new(b, &frequencies, 1.1).unwrap();
+        let rotation = Rotation::new(b, &frequencies, 1.1).unwrap().with_image_pairs([2, 1]);
         b.rope_angles(&mut angles, &rotation, &batch).unwrap();
         b.norm_rope(&mut out, head_dim, norm, Some(&angles)).unwrap();
         record(b, "norm_rope", &out);

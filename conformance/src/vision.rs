@@ -12,7 +12,7 @@ use crate::values::{assert_close, random_floats};
 const PATCH_TOKEN: u32 = 510;
 
 pub(crate) fn operations_agree<B: Backend>(b: &mut B) {
-    fn run<B: Backend>(b: &mut B, columns: usize) -> [(&'static str, Vec<f32>); 3] {
+    fn run<B: Backend>(b: &mut B, columns: usize) -> [(&'static str, Vec<f32>); 4] {
         let [gain, bias] = [10, 19].map(|seed| b.vector(&random_floats(seed, columns)).unwrap());
         // Off centre, and wide enough to reach both of GELU's tails.
         let values = Vec::from_iter(random_floats(20, 7 * columns).iter().map(|x| 12.0 * x + 3.0));
@@ -22,7 +22,14 @@ pub(crate) fn operations_agree<B: Backend>(b: &mut B) {
             b.add_bias(&mut x, &bias, activation).unwrap();
             b.read(&x).unwrap()
         });
-        [("layer_norm", b.read(&normed).unwrap()), ("add_bias", biased), ("GELU", activated)]
+        let mut x = buffer(b, &values, columns);
+        b.add_bias(&mut x, &bias, Activation::GeluTanh).unwrap();
+        [
+            ("layer_norm", b.read(&normed).unwrap()),
+            ("add_bias", biased),
+            ("GELU", activated),
+            ("GELU by tanh", b.read(&x).unwrap()),
+        ]
     }
     for columns in [7, 72, 1536] {
         for ((name, found), (_, expected)) in

@@ -209,7 +209,8 @@ pub trait Backend: Sized + Send + 'static {
         self.rms_norm(out, sum, norm)
     }
 
-    /// For each row, the cosines and then the sines of its position times each frequency.
+    /// For each row, the cosines and then the sines of each frequency times the row's coordinate on that
+    /// pair's [axis](Rotation::axis_of). In a text with no images, every coordinate is the position.
     fn rope_angles(
         &mut self,
         out: &mut Self::Buffer,
@@ -217,7 +218,8 @@ pub trait Backend: Sized + Send + 'static {
         batch: &Self::Batch,
     ) -> Result<()> {
         let frequencies = self.read_vector(&rotation.frequencies)?;
-        let rotation = Rotation { frequencies, gain: rotation.gain };
+        let rotation =
+            Rotation { frequencies, gain: rotation.gain, image_pairs: rotation.image_pairs };
         set(self, out, |out| Reference.rope_angles(out, &rotation, batch.as_ref()))
     }
     /// Normalises each head of `x`, if there is a norm, and then turns channels `j` and `j + n` by

@@ -34,6 +34,19 @@ pub struct Segment {
     pub committed: usize,
     /// The sequence's pages. Entry `committed + i` of them is node `i`'s.
     pub pages: Vec<u32>,
+    /// The sequence's images, in order, if its model places their tokens in a grid.
+    pub images: Vec<ImageSpan>,
+}
+
+/// The tokens of an image, which follow each other row by row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ImageSpan {
+    /// The position of the first.
+    pub start: usize,
+    /// Its height in tokens: at least 1.
+    pub rows: usize,
+    /// Its width in tokens: at least 1.
+    pub columns: usize,
 }
 
 impl Segment {
@@ -45,6 +58,22 @@ impl Segment {
     /// A node's position in its sequence.
     pub fn position(&self, node: usize) -> usize {
         self.committed + self.tree.depth(node)
+    }
+
+    /// A node's time, row and column, by which RoPE turns it. In text they are equal. All of an image has
+    /// one time, from which its rows and columns count, and the text after it goes on from the largest.
+    pub fn coordinates(&self, node: usize) -> [usize; 3] {
+        let (position, mut saved) = (self.position(node), 0);
+        for &ImageSpan { start, rows, columns } in &self.images {
+            match position.checked_sub(start) {
+                None => break,
+                Some(index) if index < rows * columns => {
+                    return [0, index / columns, index % columns].map(|own| start - saved + own);
+                }
+                Some(_) => saved += rows * columns - rows.max(columns),
+            }
+        }
+        [position - saved; 3]
     }
 
     /// The slot of a committed position, or of node `entry - committed`.
@@ -78,6 +107,7 @@ impl Layout {
             tree,
             committed: table.len(),
             pages: table.pages().to_vec(),
+            images: Vec::new(),
         });
         first_row
     }
@@ -91,6 +121,11 @@ impl Layout {
             "only a chain can be kept"
         );
         last.is_kept = true;
+    }
+
+    /// Gives the sequence that was added last its images.
+    pub fn set_images(&mut self, images: &[ImageSpan]) {
+        self.segments.last_mut().expect("a tree has been added").images = images.to_vec();
     }
 
     /// Adds to the rows that [`pick_rows`](crate::Backend::pick_rows) copies.
@@ -128,4 +163,17 @@ impl Layout {
             .max()
             .map_or(0, |&last| last as usize + 1)
     }
+}
+
+#[test]
+fn text_goes_on_from_the_longer_side_of_each_image() {
+    let mut pages = blockdraft_kv::PageMap::new();
+    let mut layout = Layout::new();
+    layout.push(0, Tree::chain(&[0; 12]), pages.reserve(0, 12));
+    let spans = [(1, 2, 3), (8, 3, 1)];
+    layout.set_images(&spans.map(|(start, rows, columns)| ImageSpan { start, rows, columns }));
+    let found = Vec::from_iter(layout.nodes().map(|(segment, node)| segment.coordinates(node)));
+    let first = [[1, 1, 1], [1, 1, 2], [1, 1, 3], [1, 2, 1], [1, 2, 2], [1, 2, 3]];
+    let second = [[5, 5, 5], [5, 6, 5], [5, 7, 5]];
+    assert_eq!(found, [&[[0; 3]][..], &first, &[[4; 3]], &second, &[[8; 3]]].concat());
 }

@@ -30,7 +30,7 @@ pub use blockdraft_kv::{Move, PAGE_LEN};
 pub use blockdraft_quant::MatrixSource;
 pub use error::{BackendError, Result};
 pub use experts::{Experts, Mixture, Routing, Stack};
-pub use layout::{Layout, Segment};
+pub use layout::{ImageSpan, Layout, Segment};
 pub use paged::Paged;
 pub use profile::Profile;
 pub use recurrent::{DeltaNet, StateShape, paths_to_leaves};

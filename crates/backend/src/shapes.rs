@@ -34,8 +34,9 @@ impl KvFormat {
         }
     }
 
-    /// The bytes of one head's key, or value, at one position.
+    /// The bytes of one head's key, or value, at one position. It takes room for whole 16 channels.
     pub fn head_bytes(self, head_dim: usize) -> usize {
+        let head_dim = head_dim.next_multiple_of(16);
         match self {
             KvFormat::F32 => 4 * head_dim,
             KvFormat::F16 => 2 * head_dim,
@@ -74,7 +75,7 @@ pub struct KvShape {
     pub layers: usize,
     /// Key and value heads in a layer.
     pub heads: usize,
-    /// Channels in a head.
+    /// Channels in a head: a multiple of 8.
     pub head_dim: usize,
     /// How they are stored.
     pub format: KvFormat,
@@ -137,6 +138,8 @@ pub enum Activation {
     Identity,
     /// `x * (1 + erf(x / √2)) / 2`, not its approximation by tanh.
     Gelu,
+    /// That approximation: `x * (1 + tanh(√(2 / π) * (x + 0.044715 x³))) / 2`.
+    GeluTanh,
 }
 
 /// RoPE's frequencies.
@@ -147,6 +150,8 @@ pub struct Rotation<B: Backend> {
     pub frequencies: B::Vector,
     /// Multiplies every cosine and sine.
     pub gain: f32,
+    /// How many pairs turn with an image's rows, and how many with its columns.
+    pub image_pairs: [usize; 2],
 }
 
 impl<B: Backend> Rotation<B> {
@@ -154,7 +159,19 @@ impl<B: Backend> Rotation<B> {
     pub fn new(backend: &mut B, frequencies: &[f64], gain: f32) -> crate::Result<Self> {
         let (high, low) = (|&x: &f64| x as f32, |&x: &f64| (x - f64::from(x as f32)) as f32);
         let parts = Vec::from_iter(frequencies.iter().map(high).chain(frequencies.iter().map(low)));
-        Ok(Rotation { frequencies: backend.vector(&parts)?, gain })
+        Ok(Rotation { frequencies: backend.vector(&parts)?, gain, image_pairs: [0; 2] })
+    }
+
+    /// The same, with some pairs for the rows and the columns of images.
+    pub fn with_image_pairs(self, image_pairs: [usize; 2]) -> Self {
+        Rotation { image_pairs, ..self }
+    }
+
+    /// Which of a node's [`coordinates`](crate::Segment::coordinates) turns a pair. Pairs are dealt to
+    /// the three in turn, and the first takes those that the others have no use for.
+    pub fn axis_of(&self, pair: usize) -> usize {
+        let axis = pair % 3;
+        if axis > 0 && pair / 3 < self.image_pairs[axis - 1] { axis } else { 0 }
     }
 }
 

@@ -262,9 +262,7 @@ impl Backend for Cpu {
         rotation: &Rotation<Self>,
         batch: &Layout,
     ) -> Result<()> {
-        self.timed("rope_angles", |_| {
-            light::rope_angles(out, &rotation.frequencies, rotation.gain, batch)
-        })
+        self.timed("rope_angles", |_| light::rope_angles(out, rotation, batch))
     }
 
     fn norm_rope(

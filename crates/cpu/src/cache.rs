@@ -25,20 +25,24 @@ pub(crate) enum Side {
 }
 
 pub struct Kv {
+    /// With heads padded to whole vectors by zeros.
     pub(crate) shape: KvShape,
+    /// The channels of a head before that.
+    pub(crate) channels: usize,
     pages: Vec<Region>,
     /// A plane is about a small page of memory, so with those each would cost a miss of the TLB.
     arena: Arena,
 }
 
 impl Kv {
-    pub(crate) fn new(shape: KvShape) -> Result<Kv> {
-        if !shape.head_dim.is_multiple_of(LANES) {
-            let what =
-                format!("heads of size {}, which is not a multiple of {LANES}", shape.head_dim);
+    pub(crate) fn new(mut shape: KvShape) -> Result<Kv> {
+        let channels = shape.head_dim;
+        if !channels.is_multiple_of(8) {
+            let what = format!("heads of size {channels}, which is not a multiple of 8");
             return Err(BackendError::Unsupported { backend: "cpu", what });
         }
-        Ok(Kv { shape, pages: Vec::new(), arena: Arena::new() })
+        shape.head_dim = channels.next_multiple_of(LANES);
+        Ok(Kv { shape, channels, pages: Vec::new(), arena: Arena::new() })
     }
 
     pub(crate) fn grow(&mut self, pages: usize) -> Result<()> {
@@ -67,11 +71,16 @@ impl Kv {
         row: &[f32],
     ) {
         let KvShape { heads, head_dim, format, .. } = self.shape;
-        assert_eq!(row.len(), heads * head_dim, "a row of keys or values");
-        for (head, values) in row.chunks_exact(head_dim).enumerate() {
+        assert_eq!(row.len(), heads * self.channels, "a row of keys or values");
+        for (head, values) in row.chunks_exact(self.channels).enumerate() {
             let range = self.plane_range(layer * heads + head, side);
             let plane = &mut self.pages[slot / PAGE_LEN][range];
-            for (group, values) in values.chunks(GROUP).enumerate() {
+            for (group, mut values) in values.chunks(GROUP).enumerate() {
+                let mut padded = [0.0; GROUP];
+                if !values.len().is_multiple_of(LANES) {
+                    padded[..values.len()].copy_from_slice(values);
+                    values = &padded[..values.len().next_multiple_of(LANES)];
+                }
                 if format == KvFormat::Q4_0 {
                     store_nibbles(plane, (head_dim, side, slot), group, values);
                     continue;

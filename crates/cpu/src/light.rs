@@ -1,7 +1,8 @@
 //! Operations too light to be worth vectorising by hand or spreading over threads.
 
-use blockdraft_backend::Layout;
+use blockdraft_backend::{Layout, Rotation};
 
+use crate::Cpu;
 use crate::buffer::Buffer;
 
 pub(crate) fn embed(
@@ -29,11 +30,13 @@ pub(crate) fn copy_columns(out: &mut Buffer, x: &Buffer, part: usize, parts: usi
     }
 }
 
-pub(crate) fn rope_angles(out: &mut Buffer, frequencies: &[f32], gain: f32, layout: &Layout) {
+pub(crate) fn rope_angles(out: &mut Buffer, rotation: &Rotation<Cpu>, layout: &Layout) {
+    let Rotation { frequencies, gain, .. } = rotation;
     let (high, low) = frequencies.split_at(frequencies.len() / 2);
     for (out, (segment, node)) in out.fill(layout.rows(), frequencies.len()).zip(layout.nodes()) {
+        let place = segment.coordinates(node);
         for (pair, (&high_part, &low_part)) in high.iter().zip(low).enumerate() {
-            let (sin, cos) = (segment.position(node) as f64
+            let (sin, cos) = (place[rotation.axis_of(pair)] as f64
                 * (f64::from(high_part) + f64::from(low_part)))
             .sin_cos();
             out[pair] = gain * cos as f32;

@@ -37,12 +37,14 @@ pub(crate) fn layer_norm<S: Simd>(s: S, x: &mut [f32], norm: &Norm<Cpu>, bias: &
 pub(crate) fn add_bias<S: Simd>(s: S, row: &mut [f32], bias: &[f32], activation: Activation) {
     assert_eq!(row.len(), bias.len(), "a bias for each channel");
     row.iter_mut().zip(bias).for_each(|(x, bias)| *x += bias);
-    if activation == Activation::Gelu {
+    if activation != Activation::Identity {
         let (vectors, tail) = row.as_chunks_mut::<LANES>();
         let mut last = [0.0; LANES];
         last[..tail.len()].copy_from_slice(tail);
         for vector in vectors.iter_mut().chain([&mut last]) {
-            *vector = gelu(s, s.load(vector)).to_array();
+            let x = s.load(vector);
+            let y = if activation == Activation::Gelu { gelu(s, x) } else { gelu_tanh(s, x) };
+            *vector = y.to_array();
         }
         tail.copy_from_slice(&last[..tail.len()]);
     }
@@ -61,6 +63,15 @@ fn gelu<S: Simd>(s: S, x: S::F32) -> S::F32 {
         series = (series + s.splat(factor)) * t;
     }
     zero.max(x) - s.splat(0.5) * magnitude * series * exp(s, zero - z * z)
+}
+
+/// `(1 + tanh(y)) / 2` is `sigmoid(2y)`.
+#[inline(always)]
+fn gelu_tanh<S: Simd>(s: S, x: S::F32) -> S::F32 {
+    // Past this the sigmoid is within 1e-21 of its limit.
+    let near = s.splat(8.0).min(s.splat(-8.0).max(x));
+    let negated = near * (near * near).mul_add(s.splat(-0.071_354_82), s.splat(-1.595_769));
+    x / (s.splat(1.0) + exp(s, negated))
 }
 
 #[inline(always)]

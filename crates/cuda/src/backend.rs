@@ -257,12 +257,18 @@ impl Backend for Cuda {
     fn add_bias(&mut self, x: &mut Buffer, bias: &Vector, activation: Activation) -> Result<()> {
         self.assert_owns(&[x, bias]);
         let (rows, columns) = x.shape();
-        let (x, then_gelu) = match activation {
-            Activation::Identity => (x.modify(), 0),
-            // An activation feeds a matmul.
-            Activation::Gelu => (x.reshape_rounded(&self.queue.device, rows, columns)?, 1),
+        let activation = match activation {
+            Activation::Identity => THEN_NOTHING,
+            Activation::Gelu => THEN_GELU,
+            Activation::GeluTanh => THEN_GELU_TANH,
         };
-        let args = BiasArgs { x, bias: bias.address(columns), then_gelu, unused: 0 };
+        let x = match activation {
+            THEN_NOTHING => x.modify(),
+            // An activation feeds a matmul.
+            _ => x.reshape_rounded(&self.queue.device, rows, columns)?,
+        };
+        let activation = activation as i32;
+        let args = BiasArgs { x, bias: bias.address(columns), activation, unused: 0 };
         self.launch_rows("add_bias", (rows, columns), args)
     }
 
@@ -357,6 +363,7 @@ impl Backend for Cuda {
             rows: batch.tables.rows,
             pairs: pairs as i32,
             gain: rotation.gain,
+            image_pairs: rotation.image_pairs.map(|own| own.min(pairs) as i32),
         };
         self.queue.launch(
             Kernel::new("kv", "rope_angles"),

@@ -94,9 +94,20 @@ impl Batch {
                     lists[lineage..].reverse();
                 }
                 let (page, slot) = kv.locate(segment.slot(segment.committed + node));
+                let coordinates = segment.coordinates(node).map(|n| n as i32);
                 let [position, node, segment, lineage] =
                     [segment.position(node), node, index, lineage].map(|n| n as i32);
-                rows.push(RowInfo { token, position, node, segment, lineage, slot, page });
+                rows.push(RowInfo {
+                    token,
+                    position,
+                    node,
+                    segment,
+                    lineage,
+                    slot,
+                    page,
+                    coordinates,
+                    unused: 0,
+                });
             }
             segments.push(SegmentInfo {
                 first_row: segment.first_row as i32,

@@ -48,20 +48,21 @@ impl Kv {
     pub(crate) fn new(shape: KvShape) -> Result<Kv> {
         static MADE: AtomicU64 = AtomicU64::new(0);
         let d = shape.head_dim;
-        if !d.is_multiple_of(16) || d > MOST_HEAD_DIM {
+        if !d.is_multiple_of(8) || d > MOST_HEAD_DIM {
             return Err(unsupported(format!(
-                "heads of size {d}, only multiples of 16 up to {MOST_HEAD_DIM}"
+                "heads of size {d}, only multiples of 8 up to {MOST_HEAD_DIM}"
             )));
         }
         if shape.layers.saturating_mul(shape.heads).max(shape.heads) > MOST_HEADS {
             let KvShape { layers, heads, .. } = shape;
             return Err(unsupported(format!("a cache of {layers} layers with {heads} heads")));
         }
+        let room = d.next_multiple_of(16);
         let (format, row_bytes) = match shape.format {
-            KvFormat::F32 => (KV_F32, 4 * d),
-            KvFormat::F16 => (KV_F16, 2 * d),
-            KvFormat::Q8_0 => (KV_Q8_0, d),
-            KvFormat::Q4_0 => (KV_Q4_0, d / 2),
+            KvFormat::F32 => (KV_F32, 4 * room),
+            KvFormat::F16 => (KV_F16, 2 * room),
+            KvFormat::Q8_0 => (KV_Q8_0, room),
+            KvFormat::Q4_0 => (KV_Q4_0, room / 2),
             other => return Err(unsupported(format!("a cache in {other}"))),
         };
         let first_layer = KvLayer {

@@ -1,6 +1,6 @@
 //! What the engine asks of a drafter.
 
-use blockdraft_backend::{Backend, Part};
+use blockdraft_backend::{Backend, ImageSpan, Part};
 use blockdraft_formats::Checkpoint;
 use blockdraft_models::{LoadOptions, ModelConfig, Target};
 use blockdraft_verify::{Lattice, Sampler, Shortlist};
@@ -20,13 +20,20 @@ pub struct Accepted<'a> {
     pub tokens: &'a [u32],
     /// Each one's row in the target's features.
     pub rows: &'a [usize],
+    /// The images that the target was told of.
+    pub images: &'a [ImageSpan],
 }
 
 impl<'a> Accepted<'a> {
     /// A record from its fields.
     pub fn new(sequence: usize, tokens: &'a [u32], rows: &'a [usize]) -> Self {
         assert_eq!(tokens.len(), rows.len(), "a row for each token");
-        Accepted { sequence, tokens, rows }
+        Accepted { sequence, tokens, rows, images: &[] }
+    }
+
+    /// The same, for a sequence with images.
+    pub fn with_images(self, images: &'a [ImageSpan]) -> Self {
+        Accepted { images, ..self }
     }
 }
 
@@ -42,12 +49,19 @@ pub struct Anchor<'a> {
     pub sampler: Option<&'a Sampler>,
     /// The tokens that are worth scoring, if not all are.
     pub shortlist: Option<&'a Shortlist>,
+    /// The images that the target was told of.
+    pub images: &'a [ImageSpan],
 }
 
 impl<'a> Anchor<'a> {
     /// An anchor whose drafts are chosen greedily.
     pub fn new(sequence: usize, token: u32) -> Self {
-        Anchor { sequence, token, sampler: None, shortlist: None }
+        Anchor { sequence, token, sampler: None, shortlist: None, images: &[] }
+    }
+
+    /// The same, for a sequence with images.
+    pub fn with_images(self, images: &'a [ImageSpan]) -> Self {
+        Anchor { images, ..self }
     }
 
     /// The same, with drafts chosen by the noise that `sampler` will use.

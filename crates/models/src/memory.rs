@@ -138,8 +138,9 @@ impl<B: Backend> Memory<B> {
 
 fn begin_pass<B: Backend>(b: &mut B, pass: &mut Pass<B>, inputs: &[Input<'_>]) -> Result<Layout> {
     let mut layout = Layout::new();
-    for &Input { sequence, tree, logits, is_kept, .. } in inputs {
+    for &Input { sequence, tree, logits, is_kept, images, .. } in inputs {
         let first = pass.cache.place(&mut layout, sequence, tree.clone());
+        layout.set_images(images);
         let end = first + tree.width();
         layout.pick(match logits {
             Logits::None => end..end,

@@ -1,6 +1,6 @@
 //! A loaded target: its weights, its cache and its one forward pass.
 
-use blockdraft_backend::{Backend, Norm, Paged, Part};
+use blockdraft_backend::{Backend, ImageSpan, Norm, Paged, Part};
 use blockdraft_formats::Checkpoint;
 use blockdraft_verify::{Shortlist, Tree};
 
@@ -31,6 +31,7 @@ pub struct Input<'a> {
     pub(crate) tree: &'a Tree,
     pub(crate) logits: Logits,
     pub(crate) is_kept: bool,
+    pub(crate) images: &'a [ImageSpan],
     embeddings: &'a [(usize, &'a [f32])],
     shortlist: Option<&'a Shortlist>,
 }
@@ -38,7 +39,15 @@ pub struct Input<'a> {
 impl<'a> Input<'a> {
     /// Runs `tree` after what is committed of a sequence. The caller numbers sequences from 0.
     pub fn new(sequence: usize, tree: &'a Tree, logits: Logits) -> Self {
-        Input { sequence, tree, logits, is_kept: false, embeddings: &[], shortlist: None }
+        Input {
+            sequence,
+            tree,
+            logits,
+            is_kept: false,
+            images: &[],
+            embeddings: &[],
+            shortlist: None,
+        }
     }
 
     /// The number of rows.
@@ -61,6 +70,12 @@ impl<'a> Input<'a> {
     /// run comes with its first node. The rows enter the first layer as they are.
     pub fn with_embeddings(self, embeddings: &'a [(usize, &'a [f32])]) -> Self {
         Input { embeddings, ..self }
+    }
+
+    /// Says where the whole sequence has images, for a model that places their tokens in a grid. They
+    /// shift all that follows, so every later pass of the sequence needs them too.
+    pub fn with_images(self, images: &'a [ImageSpan]) -> Self {
+        Input { images, ..self }
     }
 }
 

@@ -181,8 +181,8 @@ impl Backend for Reference {
         rotation: &Rotation<Self>,
         batch: &Layout,
     ) -> Result<()> {
-        let positions = batch.nodes().map(|(segment, node)| segment.position(node));
-        let angles = positions.map(|position| rows::angles_at(position, rotation));
+        let places = batch.nodes().map(|(segment, node)| segment.coordinates(node));
+        let angles = places.map(|place| rows::angles_at(place, rotation));
         *out = Buffer::from_rows(angles, rotation.frequencies.len());
         Ok(())
     }

@@ -15,16 +15,20 @@ pub(super) fn add_bias(x: &[f32], bias: &[f32], activation: Activation) -> Vec<f
     let activate = |x: f32| match activation {
         Activation::Identity => x,
         Activation::Gelu => x * ((1.0 + libm::erff(x * std::f32::consts::FRAC_1_SQRT_2)) / 2.0),
+        Activation::GeluTanh => {
+            let inner = (2.0 / std::f32::consts::PI).sqrt() * (x + 0.044_715 * x.powi(3));
+            x * ((1.0 + inner.tanh()) / 2.0)
+        }
     };
     x.iter().zip(bias).map(|(x, bias)| activate(x + bias)).collect()
 }
 
-/// The cosines and then the sines of one position.
-pub(super) fn angles_at(position: usize, rotation: &Rotation<Reference>) -> Vec<f32> {
+/// The cosines and then the sines of one node.
+pub(super) fn angles_at(place: [usize; 3], rotation: &Rotation<Reference>) -> Vec<f32> {
     let parts = &rotation.frequencies;
     let pairs = parts.len() / 2;
     let frequency = |pair: usize| f64::from(parts[pair]) + f64::from(parts[pairs + pair]);
-    let angles = (0..pairs).map(|pair| position as f64 * frequency(pair));
+    let angles = (0..pairs).map(|pair| place[rotation.axis_of(pair)] as f64 * frequency(pair));
     let both = angles.clone().map(f64::cos).chain(angles.map(f64::sin));
     both.map(|value| rotation.gain * value as f32).collect()
 }

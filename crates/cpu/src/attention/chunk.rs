@@ -68,10 +68,13 @@ impl Attention<'_> {
         let is_direct = kv.shape.format == KvFormat::F16 && count <= MOST_DIRECT_QUERIES;
 
         let queries = at_least(queries, count * head_dim / LANES).as_flattened_mut();
-        let scale = 1.0 / (head_dim as f32).sqrt();
+        let scale = 1.0 / (kv.channels as f32).sqrt();
         for (scaled, node) in queries.chunks_mut(sharers * head_dim).zip(nodes.clone()) {
-            let given = &self.queries.row(segment.first_row + node)[head * sharers * head_dim..];
-            scaled.iter_mut().zip(given).for_each(|(scaled, given)| *scaled = given * scale);
+            let given = &self.queries.row(segment.first_row + node)[head * sharers * kv.channels..];
+            for (scaled, given) in scaled.chunks_mut(head_dim).zip(given.chunks(kv.channels)) {
+                scaled.iter_mut().zip(given).for_each(|(scaled, given)| *scaled = given * scale);
+                scaled[kv.channels..].iter_mut().for_each(|padding| *padding = 0.0);
+            }
         }
 
         let (plane, scores) =

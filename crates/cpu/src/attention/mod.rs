@@ -113,7 +113,7 @@ impl Attention<'_> {
 
     /// Query heads for each KV head.
     fn sharers(&self) -> usize {
-        self.queries.columns() / (self.kv.shape.heads * self.kv.shape.head_dim)
+        self.queries.columns() / (self.kv.shape.heads * self.kv.channels)
     }
 
     fn partial_len(&self) -> usize {
@@ -168,12 +168,15 @@ impl Attention<'_> {
 
     #[inline(always)]
     fn divide<S: Simd>(&self, s: S, totals: &[Vector], out: &mut [f32]) {
-        for (total, out) in
-            totals.chunks(self.partial_len()).zip(out.chunks_mut(self.kv.shape.head_dim))
+        for (total, out) in totals.chunks(self.partial_len()).zip(out.chunks_mut(self.kv.channels))
         {
             let inverse = s.splat(1.0 / total[1][0]);
-            for (out, sum) in out.as_chunks_mut().0.iter_mut().zip(&total[2..]) {
+            let (vectors, tail) = out.as_chunks_mut();
+            for (out, sum) in vectors.iter_mut().zip(&total[2..]) {
                 *out = (s.load(sum) * inverse).to_array();
+            }
+            for (out, sum) in tail.iter_mut().zip(&total[total.len() - 1]) {
+                *out = sum * (1.0 / total[1][0]);
             }
         }
     }

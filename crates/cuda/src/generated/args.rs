@@ -35,6 +35,9 @@ pub const MATMUL_GATE: u32 = 2;
 pub const ORDER_ALONE: u32 = 0;
 pub const ORDER_FIRST: u32 = 1;
 pub const ORDER_BESIDE: u32 = 2;
+pub const THEN_NOTHING: u32 = 0;
+pub const THEN_GELU: u32 = 1;
+pub const THEN_GELU_TANH: u32 = 2;
 pub const KV_F32: u32 = 0;
 pub const KV_F16: u32 = 1;
 pub const KV_Q8_0: u32 = 2;
@@ -98,10 +101,12 @@ pub struct RowInfo {
     pub lineage: ::core::ffi::c_int,
     pub slot: ::core::ffi::c_int,
     pub page: ::core::ffi::c_ulonglong,
+    pub coordinates: [::core::ffi::c_int; 3usize],
+    pub unused: ::core::ffi::c_int,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of RowInfo"][::core::mem::size_of::<RowInfo>() - 32usize];
+    ["Size of RowInfo"][::core::mem::size_of::<RowInfo>() - 48usize];
     ["Alignment of RowInfo"][::core::mem::align_of::<RowInfo>() - 8usize];
     ["Offset of field: RowInfo::token"][::core::mem::offset_of!(RowInfo, token) - 0usize];
     ["Offset of field: RowInfo::position"][::core::mem::offset_of!(RowInfo, position) - 4usize];
@@ -110,6 +115,9 @@ const _: () = {
     ["Offset of field: RowInfo::lineage"][::core::mem::offset_of!(RowInfo, lineage) - 16usize];
     ["Offset of field: RowInfo::slot"][::core::mem::offset_of!(RowInfo, slot) - 20usize];
     ["Offset of field: RowInfo::page"][::core::mem::offset_of!(RowInfo, page) - 24usize];
+    ["Offset of field: RowInfo::coordinates"]
+        [::core::mem::offset_of!(RowInfo, coordinates) - 32usize];
+    ["Offset of field: RowInfo::unused"][::core::mem::offset_of!(RowInfo, unused) - 44usize];
 };
 #[repr(C)]
 #[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
@@ -484,7 +492,7 @@ const _: () = {
 pub struct BiasArgs {
     pub x: Rows,
     pub bias: ::core::ffi::c_ulonglong,
-    pub then_gelu: ::core::ffi::c_int,
+    pub activation: ::core::ffi::c_int,
     pub unused: ::core::ffi::c_int,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -493,8 +501,8 @@ const _: () = {
     ["Alignment of BiasArgs"][::core::mem::align_of::<BiasArgs>() - 8usize];
     ["Offset of field: BiasArgs::x"][::core::mem::offset_of!(BiasArgs, x) - 0usize];
     ["Offset of field: BiasArgs::bias"][::core::mem::offset_of!(BiasArgs, bias) - 24usize];
-    ["Offset of field: BiasArgs::then_gelu"]
-        [::core::mem::offset_of!(BiasArgs, then_gelu) - 32usize];
+    ["Offset of field: BiasArgs::activation"]
+        [::core::mem::offset_of!(BiasArgs, activation) - 32usize];
     ["Offset of field: BiasArgs::unused"][::core::mem::offset_of!(BiasArgs, unused) - 36usize];
 };
 #[repr(C)]
@@ -565,10 +573,11 @@ pub struct AnglesArgs {
     pub rows: ::core::ffi::c_ulonglong,
     pub pairs: ::core::ffi::c_int,
     pub gain: f32,
+    pub image_pairs: [::core::ffi::c_int; 2usize],
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of AnglesArgs"][::core::mem::size_of::<AnglesArgs>() - 32usize];
+    ["Size of AnglesArgs"][::core::mem::size_of::<AnglesArgs>() - 40usize];
     ["Alignment of AnglesArgs"][::core::mem::align_of::<AnglesArgs>() - 8usize];
     ["Offset of field: AnglesArgs::out"][::core::mem::offset_of!(AnglesArgs, out) - 0usize];
     ["Offset of field: AnglesArgs::frequencies"]
@@ -576,6 +585,8 @@ const _: () = {
     ["Offset of field: AnglesArgs::rows"][::core::mem::offset_of!(AnglesArgs, rows) - 16usize];
     ["Offset of field: AnglesArgs::pairs"][::core::mem::offset_of!(AnglesArgs, pairs) - 24usize];
     ["Offset of field: AnglesArgs::gain"][::core::mem::offset_of!(AnglesArgs, gain) - 28usize];
+    ["Offset of field: AnglesArgs::image_pairs"]
+        [::core::mem::offset_of!(AnglesArgs, image_pairs) - 32usize];
 };
 #[repr(C)]
 #[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]

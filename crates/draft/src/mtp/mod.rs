@@ -5,7 +5,7 @@
 
 mod names;
 
-use blockdraft_backend::{Backend, Layout, Norm, Part};
+use blockdraft_backend::{Backend, ImageSpan, Layout, Norm, Part};
 use blockdraft_formats::Checkpoint;
 use blockdraft_models::parts::{Layer, Mixer, Pass, Positions, Scratch, Weights};
 use blockdraft_models::spec::Gains;
@@ -109,9 +109,16 @@ impl<B: Backend> Mtp<B> {
     }
 
     /// Starts a pass over a chain of `tokens`, which picks `rows`.
-    fn begin(&mut self, b: &mut B, sequence: usize, tokens: &[u32], rows: &[usize]) -> Result<()> {
+    fn begin(
+        &mut self,
+        b: &mut B,
+        (sequence, images): (usize, &[ImageSpan]),
+        tokens: &[u32],
+        rows: &[usize],
+    ) -> Result<()> {
         let mut layout = Layout::new();
         self.pass.cache.place(&mut layout, sequence, Tree::chain(tokens));
+        layout.set_images(images);
         layout.pick(rows.iter().copied());
         self.pass.begin(b, &layout)?;
         Ok(self.positions.begin(b, &layout, &self.pass.batch)?)
@@ -160,10 +167,10 @@ impl<B: Backend> Mtp<B> {
         &mut self,
         b: &mut B,
         target: &Target<'_, B>,
-        &Anchor { sequence, shortlist, .. }: &Anchor<'_>,
+        &Anchor { sequence, shortlist, images, .. }: &Anchor<'_>,
         token: u32,
     ) -> Result<Vec<(u32, f32)>> {
-        self.begin(b, sequence, &[token], &[])?;
+        self.begin(b, (sequence, images), &[token], &[])?;
         self.join(b, target)?;
         let Buffers { states, normed, residual, logits, .. } = &mut self.buffers;
         self.layer.forward(
@@ -196,20 +203,20 @@ impl<B: Backend> Drafter<B> for Mtp<B> {
         target: &Target<'_, B>,
         accepted: &[Accepted<'_>],
     ) -> Result<()> {
-        for &Accepted { sequence, tokens, rows } in accepted {
+        for &Accepted { sequence, tokens, rows, images } in accepted {
             self.newest.resize_with(self.newest.len().max(sequence + 1), Default::default);
             if self.newest[sequence].0 {
                 b.copy_columns(&mut self.buffers.states, &self.newest[sequence].1, 0, 1)?;
-                self.begin(b, sequence, &tokens[..1], &[])?;
+                self.begin(b, (sequence, images), &tokens[..1], &[])?;
                 self.remember(b, target, sequence, 1)?;
             }
             let (last, earlier) = rows.split_last().expect("at least one token is accepted");
             if !earlier.is_empty() {
-                self.begin(b, sequence, &tokens[1..], earlier)?;
+                self.begin(b, (sequence, images), &tokens[1..], earlier)?;
                 b.pick_rows(&mut self.buffers.states, target.features, &self.pass.batch)?;
                 self.remember(b, target, sequence, earlier.len())?;
             }
-            self.begin(b, sequence, &tokens[..1], &[*last])?;
+            self.begin(b, (sequence, images), &tokens[..1], &[*last])?;
             b.pick_rows(&mut self.newest[sequence].1, target.features, &self.pass.batch)?;
             self.newest[sequence].0 = true;
         }
