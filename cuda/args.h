@@ -46,6 +46,8 @@
 
 // The most threads that route a pass's rows to their experts.
 #define ROUTE_THREADS 1024
+// The most that choose one row's groups of keys.
+#define CHOOSE_THREADS 1024
 
 // The longest convolution of a recurrent layer.
 #define MOST_TAPS 4
@@ -69,6 +71,7 @@
 #define THEN_NOTHING 0
 #define THEN_GELU 1
 #define THEN_GELU_TANH 2
+#define THEN_SILU 3
 
 #define KV_F32 0
 #define KV_F16 1
@@ -232,6 +235,9 @@ typedef struct {
     PTR(const float) results;
     PTR(const float) shared;
     NormStart next;
+    // Whether it adds to `sum`, rather than setting it.
+    int adds;
+    int unused;
 } MixArgs;
 
 typedef struct {
@@ -364,6 +370,8 @@ typedef struct {
     PTR(const float) queries;
     // Null for none.
     PTR(const float) gates;
+    // Each row's groups, or null unless attention is sparse.
+    PTR(const float) chosen;
     // For each row, split and head: the weighted sum of values; the top score and total weight.
     PTR(float) sums;
     PTR(float) totals;
@@ -384,8 +392,76 @@ typedef struct {
     int run_queries;
     // The tiles that shared memory holds at once.
     int stages;
+    int group_len;
+    int most_groups;
     int unused;
 } AttendArgs;
+
+typedef struct {
+    Tables tables;
+    KvLayer trail;
+    PTR(const float) keys;
+    PTR(const float) gain;
+    PTR(const float) angles;
+    float epsilon;
+    int key_len;
+    int pairs;
+    int group_len;
+} GroupsArgs;
+
+typedef struct {
+    Tables tables;
+    KvLayer trail;
+    PTR(const float) queries;
+    // `[rows of this launch][score_stride]`.
+    PTR(float) scores;
+    // `[rows][most_groups]`.
+    PTR(float) out;
+    int heads;
+    int key_len;
+    int group_len;
+    int most_groups;
+    int score_stride;
+    int first_row;
+} ChooseArgs;
+
+typedef struct {
+    Rows out;
+    PTR(float) x;
+    // Both null to add nothing.
+    PTR(const float) branch;
+    PTR(const float) weights;
+    PTR(const float) gain;
+    float epsilon;
+    int unused;
+} StreamsArgs;
+
+typedef struct {
+    Rows out;
+    PTR(const float) x;
+    // Null for none.
+    PTR(const float) gates;
+    int streams;
+    // Those that are averaged.
+    int first;
+    int end;
+    int unused;
+} MixStreamsArgs;
+
+typedef struct {
+    Tables tables;
+    KvLayer trail;
+    PTR(float) x;
+    PTR(const float) keys;
+    PTR(const float) values;
+    // For the keys, the streams and the gated values.
+    PTR(const float) gains[3];
+    PTR(const float) convolution;
+    float epsilons[3];
+    int columns;
+    int taps;
+    int dilation;
+} NGramArgs;
 
 typedef struct {
     int key_heads;
@@ -397,7 +473,7 @@ typedef struct {
     int channels;
     int state_len;
     int note_len;
-    int unused;
+    int has_sigmoid_gate;
 } DeltaShape;
 
 // One sequence's part in a pass, or in a commit, of the recurrent layers.

@@ -4,40 +4,7 @@
 // heads that share the KV head. So a page is read once for a whole tree. From the first tile that
 // holds tree nodes on, paths differ: a second launch continues each node's sums over its own ancestors.
 // attention_merge.cu then joins the splits.
-#include "attention_softmax.cuh"
-
-// The tiles of one split. They are numbered from 0 by *turns*.
-struct Split {
-    int number, first_tile, period;
-
-    DEVICE Split(const AttendArgs& a, const SegmentInfo& segment, int number)
-        : number(number), first_tile((first_stripe(a, segment) + number) * STRIPE_TILES), period(a.splits * STRIPE_TILES) {}
-    DEVICE int tile(int turn) const { return first_tile + turn / STRIPE_TILES * period + turn % STRIPE_TILES; }
-    DEVICE int turns_before(int tile) const {
-        const int past = max(0, tile - first_tile);
-        return past / period * STRIPE_TILES + min(past % period, STRIPE_TILES);
-    }
-};
-
-// A block's queries, numbered as row * group + head within the group.
-template <int TEAM> struct Run {
-    int group, kv_head, first, end;
-
-    DEVICE Run(const AttendArgs& a, int first_row, int end_row) : group(a.heads / a.kv.heads), kv_head(blockIdx.y % a.kv.heads) {
-        first = first_row * group + blockIdx.x * a.run_queries;
-        end = min(first + a.run_queries, end_row * group);
-    }
-    DEVICE int team_first() const { return first + (int)threadIdx.x / WARP / TEAM * TEAM_QUERIES; }
-    DEVICE bool has_queries() const { return uniform(team_first() < end); }
-
-    // Calls `visit(q, row, head)` for a lane's two queries. One past the end repeats the last, if `PADDED`.
-    template <bool PADDED, class Visit> DEVICE void each_query(Visit visit) const {
-        UNROLL for (int q = 0; q < 2; q++) {
-            const int wanted = team_first() + q * 8 + lane_id() / 4, query = min(wanted, end - 1);
-            if (PADDED || wanted < end) visit(q, query / group, kv_head * group + query % group);
-        }
-    }
-};
+#include "attention_paths.cuh"
 
 // Waits for all but the newest `pending` groups of this thread's copies.
 template <int MOST = MOST_STAGES - 1> DEVICE void wait_for_older_copies(int pending) {
@@ -119,63 +86,11 @@ template <int D, int TEAM> DEVICE void attend(const AttendArgs& a) {
     run.template each_query<false>([&](int q, int row, int head) { softmax.store(a, q, first_partial(a, row, head) + split.number * a.heads); });
 }
 
-// The tiles that differ between a tree's nodes. The grid is (runs, rows by KV heads, stripes from the
-// first such tile's). Shared memory holds the teams' scores and a tile.
-template <int D> DEVICE void attend_tail(const AttendArgs& a) {
-    constexpr int TEAM = LARGEST_TEAM;
-    let_next_kernel_start();
-    const int own_row = a.first_row + blockIdx.y / a.kv.heads;
-    const RowInfo node = a.tables.rows[own_row];
-    const SegmentInfo segment = a.tables.segments[node.segment];
-    const Run<TEAM> run(a, own_row, own_row + 1);
-    const int shared_tiles = segment.committed / TILE;
-    const Split split(a, segment, (shared_tiles / STRIPE_TILES - first_stripe(a, segment) + (int)blockIdx.z) % a.splits);
-    const int first_turn = split.turns_before(shared_tiles), end_turn = split.turns_before(node.position / TILE + 1);
-    if (segment.is_chain || run.first >= run.end || first_turn >= end_turn) return wait_for_earlier_kernels();
-
-    const Ptr<u8> tile = shared_memory() + EXCHANGE_BYTES;
-    auto own_location = [&](int turn) { return locate(a, segment, node.lineage, min(split.tile(turn) * TILE + lane_id(), node.position)); };
-    u64 own = own_location(first_turn);
-    wait_for_earlier_kernels();
-    auto fetch = [&](int turn) {
-        const int start = split.tile(turn) * TILE;
-        auto source = [&](int key) {
-            const u64 location = shuffle(own, key);
-            return KeySource{page_of(location) + plane_offset(a.kv, run.kv_head, KEYS), slot_of(location)};
-        };
-        if (a.kv.format == KV_F16) fetch_halves<D>(a.kv, tile, node.position + 1 - start, source);
-        else widen<D>(a.kv, tile, node.position + 1 - start, source);
-        commit_copies();
-    };
-    auto partial = [&](int head) { return first_partial(a, own_row, head) + split.number * a.heads; };
-
-    const bool has_queries = run.has_queries();
-    const bool resumes = split.turns_before(first_seen_tile(a, segment.committed)) < first_turn;
-    Softmax<D, TEAM> softmax;
-    fetch(first_turn);
-    if (has_queries) {
-        run.template each_query<true>([&](int q, int row, int head) {
-            softmax.set_query(a, q, segment, row, head);
-            if (resumes) softmax.load(a, q, partial(head));
-        });
-    }
-    NO_UNROLL for (int turn = first_turn;;) {
-        own = own_location(turn + 1);
-        wait_for_copies<0>();
-        sync_block();
-        if (has_queries) softmax.add_tile(tile, split.tile(turn) * TILE, as<Floats4>(shared_memory()));
-        if (++turn == end_turn) break;
-        sync_block();
-        fetch(turn);
-    }
-    if (has_queries) run.template each_query<false>([&](int q, int, int head) { softmax.store(a, q, partial(head)); });
-}
-
 #define KERNELS_FOR_HEADS_OF(D)                                                       \
     KERNEL(attend_##D##_by_1, AttendArgs, ATTEND_THREADS, 1) { attend<D, 1>(a); }     \
     KERNEL(attend_##D##_by_2, AttendArgs, ATTEND_THREADS, 1) { attend<D, 2>(a); }     \
     KERNEL(attend_##D##_by_4, AttendArgs, ATTEND_THREADS, 1) { attend<D, 4>(a); }     \
-    KERNEL(attend_##D##_tails, AttendArgs, ATTEND_THREADS, 1) { attend_tail<D>(a); }
+    KERNEL(attend_##D##_tails, AttendArgs, ATTEND_THREADS, 1) { attend_path<D, false>(a); }
 
 KERNELS_FOR_HEADS_OF(64)
 KERNELS_FOR_HEADS_OF(128)

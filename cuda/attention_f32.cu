@@ -9,7 +9,7 @@ KERNEL(attend_f32, AttendArgs, F32_SPLITS * WARP, 1) {
     const int own_row = a.first_row + blockIdx.x;
     const RowInfo row = a.tables.rows[own_row];
     const SegmentInfo segment = a.tables.segments[row.segment];
-    const int last = last_seen(a, segment, row.position);
+    const int last = a.chosen ? last_chosen(a, row.position) : last_seen(a, segment, row.position);
     const u64 plane = plane_offset(a.kv, head / (a.heads / a.kv.heads), KEYS);
     Ptr<const Floats4> query = as<const Floats4>(a.queries + ((u64)own_row * a.heads + head) * d);
 
@@ -18,7 +18,8 @@ KERNEL(attend_f32, AttendArgs, F32_SPLITS * WARP, 1) {
     NO_UNROLL for (int tile = first_tile; tile * TILE <= last; tile += F32_SPLITS) {
         const int position = tile * TILE + lane;
         const bool seen = position <= last && position > row.position - a.window;
-        const u64 own = seen ? locate(a, segment, segment.is_chain ? -1 : row.lineage, position) : 0;
+        const int listed = seen && a.chosen ? chosen_position(a, own_row, row.position, position) : position;
+        const u64 own = seen ? locate(a.tables, segment, segment.is_chain ? -1 : row.lineage, listed) : 0;
         float score = minus_infinity();
         if (seen) {
             Ptr<const Floats4> key = as<const Floats4>(page_of(own) + (plane + slot_of(own) * a.kv.row_bytes));

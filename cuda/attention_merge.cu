@@ -35,7 +35,8 @@ KERNEL(merge_splits, AttendArgs, MERGE_PARTS * ROUNDED_STEP / 4, 1) {
     const SegmentInfo segment = a.tables.segments[node.segment];
     const int own_stripe = first_seen_tile(a, node.position) / STRIPE_TILES;
     int first_split = (own_stripe - first_stripe(a, segment)) % a.splits;
-    int splits = min(a.splits, last_seen(a, segment, node.position) / TILE / STRIPE_TILES + 1 - own_stripe);
+    const int last = a.chosen ? last_chosen(a, node.position) : last_seen(a, segment, node.position);
+    int splits = min(a.splits, last / TILE / STRIPE_TILES + 1 - own_stripe);
     if (a.kv.format == KV_F32) first_split = 0, splits = a.splits;
     if (column >= a.out.columns) splits = 0;
 

@@ -74,7 +74,8 @@ DEVICE void store_gated(const DeltaArgs& a, int row, int column, Gated x, Floats
     NO_UNROLL for (int mask = 1; mask < d / 4; mask *= 2) squares += shuffle_xor(squares, mask);
     const float scale = 1.0f / sqrtf(squares / (float)d + a.epsilon);
     UNROLL for (int i = 0; i < 4; i++) {
-        x.values.at[i] = column < a.out.columns ? x.values.at[i] * scale * gain.at[i] * silu(x.gates.at[i]) : 0.0f;
+        const float gate = x.gates.at[i], opened = (a.shape.has_sigmoid_gate ? 1.0f : gate) / (1.0f + expf(-gate));
+        x.values.at[i] = column < a.out.columns ? x.values.at[i] * scale * gain.at[i] * opened : 0.0f;
     }
     store_activations(a.out, row, column, x.values);
 }

@@ -77,6 +77,7 @@ DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
 DEVICE u64 double_bits(double value) { return __double_as_longlong(value); }
 DEVICE int round_to_int(float value) { return __float2int_rn(value); }
 DEVICE int leading_zeros(u32 value) { return __clz(value); }
+DEVICE int count_ones(u32 value) { return __popc(value); }
 
 // Each of the low four nibbles of `selector` picks a byte of `low` and `high` with three bits. If
 // its top bit is set, it gives eight copies of that byte's top bit instead.

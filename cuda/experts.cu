@@ -85,7 +85,7 @@ KERNEL(mix_rows, MixArgs, ROW_THREADS, 1) {
     const int row = blockIdx.x, columns = a.sum.columns, column = own_column();
     const Floats4 gain = a.next.gain ? load_quad(a.next.gain, columns, 0, column) : Floats4{};
     wait_for_earlier_kernels();
-    Floats4 quad = load_quad(a.sum.values, columns, row, column), mixed = {};
+    Floats4 quad = a.adds ? load_quad(a.sum.values, columns, row, column) : Floats4{}, mixed = {};
     // A batch of loads shares one wait.
     constexpr int BATCH = 8;
     NO_UNROLL for (int first = 0; first < r.chosen; first += BATCH) {

@@ -1,8 +1,6 @@
 // Everything that writes the KV cache: head norms and RoPE on the way in, and moves at a commit.
 #include "kv.cuh"
 
-constexpr float LARGEST_HALF = 65504.0f;
-
 // The grid is (rows).
 KERNEL(rope_angles, AnglesArgs, MOST_HEAD_DIM / 2, 1) {
     begin_kernel();

@@ -101,6 +101,7 @@ KERNEL(add_bias, BiasArgs, ROW_THREADS, 1) {
     Floats4 quad = load_quad(a.x.values, columns, row, column), bias = load_quad(a.bias, columns, 0, column);
     UNROLL for (int i = 0; i < 4; i++) {
         const float x = quad.at[i] += bias.at[i];
+        if (a.activation == THEN_SILU) quad.at[i] = silu(x);
         if (a.activation == THEN_GELU) quad.at[i] *= 0.5f * (1.0f + erff(x * 0.70710678f));
         if (a.activation == THEN_GELU_TANH) quad.at[i] *= 0.5f * (1.0f + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
     }

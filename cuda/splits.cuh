@@ -28,19 +28,18 @@ DEVICE int first_stripe(const AttendArgs& a, const SegmentInfo& segment) {
 // The index of a head's partial result in the first split. The next split's is `a.heads` on.
 DEVICE int first_partial(const AttendArgs& a, int row, int head) { return (row - a.first_row) * a.partials * a.heads + head; }
 
-// The address of the page that holds a position, plus the slot. Past the committed positions, a
-// `lineage` that is not negative puts a node's ancestors where plain decoding would have them.
-DEVICE u64 locate(const AttendArgs& a, const SegmentInfo& segment, int lineage, int position) {
-    int entry = position;
-    if (lineage >= 0 && position >= segment.committed) {
-        entry = segment.committed + (int)a.tables.lists[lineage + position - segment.committed];
-    }
-    return a.tables.lists[segment.first_page + entry / PAGE_SLOTS] + entry % PAGE_SLOTS;
+// Sparse attention lists the keys that a row sees, and divides that list as it would positions. This is the
+// last place in the list of a row at `position`.
+DEVICE int last_chosen(const AttendArgs& a, int position) {
+    return position - max(0, (position + 1) / a.group_len - a.most_groups) * a.group_len;
 }
 
-DEVICE u64 shuffle(u64 value, int lane) { return (u64)shuffle((u32)(value >> 32), lane) << 32 | shuffle((u32)value, lane); }
-DEVICE int slot_of(u64 location) { return location % PAGE_SLOTS; }
-DEVICE Ptr<const u8> page_of(u64 location) { return pointer_to(location - slot_of(location)); }
+// The position at a place in that list. Whatever `a.chosen` holds, it is one that the row has.
+DEVICE int chosen_position(const AttendArgs& a, int row, int position, int place) {
+    const int whole = (position + 1) / a.group_len, listed = place / a.group_len;
+    const int group = listed < min(whole, a.most_groups) ? (int)a.chosen[(u64)row * a.most_groups + listed] : whole;
+    return min(max(0, min(group, whole)) * a.group_len + place % a.group_len, position);
+}
 
 // Scores are in powers of two.
 DEVICE float score_scale(const AttendArgs& a) { return 1.44269504f / sqrtf((float)a.kv.head_dim); }

@@ -5,7 +5,8 @@ use std::io::{Result, Write};
 use std::path::Path;
 
 /// As in the `exclude` of conformance/Cargo.toml.
-const LEFT_OUT: [&str; 4] = ["ministral", "qwen3moe", "smollm3", "quant"];
+const LEFT_OUT: [&str; 7] =
+    ["ministral", "qwen3moe", "smollm3", "qwen35vision", "qwen4", "qwen4exp", "quant"];
 
 fn append(archive: &mut tar::Builder<Vec<u8>>, root: &Path, folder: &Path) -> Result<()> {
     for entry in std::fs::read_dir(root.join(folder))? {

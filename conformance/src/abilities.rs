@@ -1,10 +1,22 @@
 //! What a backend may do without. It is asked, so that it has nothing to declare.
 
-use blockdraft_backend::{Backend, BackendError, KvFormat, KvShape, PAGE_LEN, Result, StateShape};
+use blockdraft_backend::{
+    Backend, BackendError, KvFormat, KvShape, Layout, PAGE_LEN, Result, Sparsity, StateShape,
+};
 
 /// Whether it runs recurrent layers.
 pub(crate) fn has_state<B: Backend>(b: &mut B) -> bool {
     is_supported(b.state(StateShape::new([2, 16], [6, 16], 4)))
+}
+
+/// Whether it runs sparse attention and n-grams.
+pub(crate) fn has_trails<B: Backend>(b: &mut B) -> bool {
+    let (mut trail, mut batch) =
+        (b.kv(KvShape::trail(1, 32, KvFormat::F32)).unwrap(), Default::default());
+    b.prepare(&mut batch, &Layout::new(), &mut trail).unwrap();
+    let [mut out, mut no_rows] = Default::default();
+    b.write(&mut no_rows, &[], 32).unwrap();
+    is_supported(b.choose_groups(&mut out, &no_rows, (&trail, 0), Sparsity::new(1, 1), &batch))
 }
 
 /// Whether it copies its caches from the host, as a cache on disk needs.

@@ -40,7 +40,8 @@ fn draft<B: Backend>(
 ) -> Lattice {
     let (key, new_rows) = (|name: &str| format!("cycle{cycle}.{name}"), [40, 4][cycle]);
     let (context, anchor) = (golden.ids(&key("context_ids")), golden.ids(&key("anchor"))[0]);
-    let features = buffer(b, &golden.floats(&key("features")), 64 * drafter.taps().len());
+    let features = golden.floats(&key("features"));
+    let features = buffer(b, &features, features.len() / new_rows);
     let target = Target::new(model.as_target().embedding, model.as_target().head, &features);
     let rows = Vec::from_iter(0..new_rows);
     drafter
@@ -67,8 +68,30 @@ fn check_draft(lattice: &Lattice, golden: &Tensors, cycle: usize, case: &str) {
     }
 }
 
+fn check_mtp<B: Backend>(
+    b: &mut B,
+    head: &mut dyn Drafter<B>,
+    model: &Model<B>,
+    golden: &Tensors,
+    case: &str,
+) {
+    (0..2)
+        .for_each(|cycle| check_draft(&draft(b, head, model, golden, cycle), golden, cycle, case));
+}
+
 pub(crate) fn match_goldens<B: Backend>(b: &mut B) {
     let exact = options(Quantization::None, KvFormat::F32);
+    if runs_on(b, "qwen4moe") {
+        // Its head has several streams, and comes in its own file too.
+        let (target, golden) = (open("qwen4moe"), Tensors::golden("qwen4moe"));
+        let model = Model::load(b, &target, exact).unwrap();
+        let mut heads = vec![blockdraft_draft::load_mtp(b, &target, exact)];
+        let file = Some("qwen4moe/mtp.gguf").filter(|name| is_at_hand(name));
+        heads.extend(file.map(|name| blockdraft_draft::load(b, &open(name), &target, exact)));
+        heads
+            .into_iter()
+            .for_each(|head| check_mtp(b, &mut *head.unwrap(), &model, &golden, "qwen4moe"));
+    }
     for &(name, target) in DRAFTERS {
         if !is_at_hand(name) || !runs_on(b, target) {
             continue;
@@ -82,15 +105,7 @@ pub(crate) fn match_goldens<B: Backend>(b: &mut B) {
                 blockdraft_draft::load(b, &checkpoint, &built_in, exact),
                 blockdraft_draft::load_mtp(b, &built_in, exact),
             ] {
-                let mut drafter = drafter.unwrap();
-                (0..2).for_each(|cycle| {
-                    check_draft(
-                        &draft(b, &mut *drafter, &model, &golden, cycle),
-                        &golden,
-                        cycle,
-                        name,
-                    )
-                });
+                check_mtp(b, &mut *drafter.unwrap(), &model, &golden, name);
             }
             continue;
         }

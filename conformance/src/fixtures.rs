@@ -6,10 +6,14 @@ use std::sync::OnceLock;
 use blockdraft_backend::Backend;
 use safetensors::{Dtype, SafeTensors};
 
-use crate::abilities::has_state;
+use crate::abilities::{has_state, has_trails};
 
 /// The fixtures with recurrent layers.
 const RECURRENT: &str = "qwen35";
+/// Those with sparse attention too.
+const SPARSE: &str = "qwen4";
+/// As in the `exclude` of this crate's manifest.
+const SPARE: [&str; 6] = ["ministral", "qwen3moe", "smollm3", "qwen35vision", "qwen4", "qwen4exp"];
 
 static FOLDER: OnceLock<PathBuf> = OnceLock::new();
 
@@ -25,13 +29,16 @@ pub(crate) fn fixture(name: &str) -> PathBuf {
 
 /// Whether a backend has the operations that a target needs.
 pub(crate) fn runs_on<B: Backend>(b: &mut B, target: &str) -> bool {
-    !target.starts_with(RECURRENT) || has_state(b)
+    match target.starts_with(SPARSE) {
+        true => has_state(b) && has_trails(b),
+        false => !target.starts_with(RECURRENT) || has_state(b),
+    }
 }
 
 /// The package and gpu-check have no room for the GGUF twins of the models, which differ only in how they
 /// load, nor for the models that ask nothing of a backend that another does not.
 pub(crate) fn is_at_hand(name: &str) -> bool {
-    let is_spare = name.ends_with(".gguf") || ["ministral", "qwen3moe", "smollm3"].contains(&name);
+    let is_spare = name.ends_with(".gguf") || SPARE.contains(&name);
     !is_spare || fixture("llama/model.gguf").exists()
 }
 
@@ -43,6 +50,10 @@ impl Tensors {
         let path = fixture(folder).join("golden.safetensors");
         let bytes = std::fs::read(&path);
         Tensors(bytes.unwrap_or_else(|cause| panic!("cannot read {}: {cause}", path.display())))
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        SafeTensors::deserialize(&self.0).unwrap().tensor(name).is_ok()
     }
 
     pub(crate) fn floats(&self, name: &str) -> Vec<f32> {
@@ -64,5 +75,5 @@ impl Tensors {
 #[test]
 fn the_checkout_leaves_nothing_out() {
     assert!(is_at_hand("glimmer/mmproj.gguf"));
-    assert!(runs_on(&mut blockdraft_backend::Reference, RECURRENT));
+    assert!(runs_on(&mut blockdraft_backend::Reference, SPARSE));
 }

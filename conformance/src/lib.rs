@@ -18,7 +18,9 @@ mod models;
 mod recurrent;
 mod residual;
 mod rows;
+mod sparse;
 mod stored;
+mod streams;
 mod values;
 mod vision;
 
@@ -30,6 +32,9 @@ use crate::values::random_floats;
 pub use crate::fixtures::use_fixtures_in;
 
 const DELTA_NET: &str = "DeltaNet agrees with the reference, on any tree";
+const SPARSE: &str = "sparse attention agrees with the reference";
+const SPARSE_TREES: &str = "a tree chooses its groups as plain decoding does";
+const NGRAMS: &str = "n-grams agree with the reference, on any tree";
 const STORED: &str = "a sequence goes on from its bytes";
 
 /// A named check.
@@ -51,7 +56,11 @@ pub fn checks<B: Backend>() -> Vec<Check<B>> {
         ("a prompt attends as plain decoding does", attention::prompts_match_plain_decoding),
         ("a fork and its parent go their own ways", attention::forks_are_independent),
         ("RoPE and attention hold at position 262,143", attention::far_positions_match_float64),
+        (SPARSE, sparse::agrees),
+        (SPARSE_TREES, sparse::trees_match_plain_decoding),
         (DELTA_NET, recurrent::agrees),
+        ("operations on streams agree with the reference", streams::agree),
+        (NGRAMS, streams::ngrams_agree),
         ("row operations agree with the reference", rows::agree),
         ("layer norm, bias and GELU agree with the reference", vision::operations_agree),
         ("lattices agree with the reference", rows::lattices_agree),
@@ -64,11 +73,13 @@ pub fn checks<B: Backend>() -> Vec<Check<B>> {
     ]
 }
 
-/// The checks that apply to `b`. A backend may refuse recurrent layers, and a cache on disk.
+/// The checks that apply to `b`. A backend may refuse recurrent layers, sparse attention with n-grams, and
+/// a cache on disk.
 pub fn checks_for<B: Backend>(b: &mut B) -> Vec<Check<B>> {
     let mut checks = checks();
     checks.retain(|&(name, _)| match name {
         DELTA_NET => abilities::has_state(b),
+        SPARSE | SPARSE_TREES | NGRAMS => abilities::has_trails(b),
         STORED => abilities::shares_bytes(b),
         _ => true,
     });

@@ -39,27 +39,27 @@ pub(crate) fn targets_match_goldens<B: Backend>(b: &mut B) {
         ("granitemoe", &["", "model.gguf"]),
         ("qwen3moe", &["", "model.gguf"]),
         ("qwen35moe", &["", "model.gguf"]),
+        ("qwen4exp", &["", "model.gguf"]),
+        // There is no converter for these.
+        ("qwen4moe", &[""]),
+        ("qwen4", &[""]),
     ] {
         if !is_at_hand(folder) || !runs_on(b, folder) {
             continue;
         }
         let golden = Tensors::golden(folder);
         let prompt = Tree::chain(&golden.ids("input_ids"));
-        let states = golden.floats("hidden_states");
         let expected = golden.floats("logits");
-        let last = states.len() / (48 * 64) - 2;
-        let taps = [last.min(4), 0, last];
-        let state =
-            |layer: usize, row: usize| states[((layer + 1) * 48 + row) * 64..][..64].to_vec();
-        let features: Vec<f32> =
-            (0..48).flat_map(|row| taps.map(|layer| state(layer, row)).concat()).collect();
+        let (taps, features) = golden_features(&golden);
         for name in
             files.iter().filter(|file| is_at_hand(file)).map(|file| format!("{folder}/{file}"))
         {
             let mut model =
                 Model::load(b, &open(&name), options(Quantization::None, KvFormat::F32)).unwrap();
             assert_close(&logits_of(b, &mut model, &prompt, &taps), &expected, 1e-3, &name);
-            assert_close(&b.read(model.as_target().features).unwrap(), &features, 1e-3, &name);
+            if !taps.is_empty() {
+                assert_close(&b.read(model.as_target().features).unwrap(), &features, 1e-3, &name);
+            }
         }
 
         // These random models magnify rounding, each by its own factor. The reference rounds only the
@@ -71,6 +71,18 @@ pub(crate) fn targets_match_goldens<B: Backend>(b: &mut B) {
             "{folder}: Q8_0 logits are off by {error}, and the reference's by {yardstick}"
         );
     }
+}
+
+/// Some layers, and their hidden states side by side, if a golden has any.
+fn golden_features(golden: &Tensors) -> (Vec<usize>, Vec<f32>) {
+    if !golden.has("hidden_states") {
+        return Default::default();
+    }
+    let states = golden.floats("hidden_states");
+    let last = states.len() / (48 * 64) - 2;
+    let taps = [last.min(4), 0, last];
+    let state = |layer: usize, row: usize| &states[((layer + 1) * 48 + row) * 64..][..64];
+    (taps.to_vec(), (0..48).flat_map(|row| taps.map(|layer| state(layer, row)).concat()).collect())
 }
 
 /// The distance of the logits from the golden ones, with weights in Q8_0.
@@ -124,6 +136,9 @@ pub(crate) fn speculation_changes_no_bit<B: Backend>(b: &mut B) {
         ("ministral3", Format::Q8_0, KvFormat::F16, 3),
         ("granitemoe", Format::Q4_0, KvFormat::F16, 40),
         ("qwen35moe", Format::Q8_0, KvFormat::F16, 2),
+        // The indexer has no choice at first. The n-grams' trail frees a page.
+        ("qwen4moe", Format::Q8_0, KvFormat::F16, 2),
+        ("qwen4moe", Format::Q4_0, KvFormat::Q8_0, 55),
     ] {
         if !runs_on(b, name) {
             continue;

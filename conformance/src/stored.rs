@@ -24,6 +24,7 @@ pub(crate) fn sequences_go_on<B: Backend>(b: &mut B) {
     for (name, kv, len) in [
         ("llama", KvFormat::Q4_0, 33),
         ("qwen35", KvFormat::F16, 6),
+        ("qwen4moe", KvFormat::F16, 34),
         ("glimmer", KvFormat::Q8_0, 64),
     ] {
         if !runs_on(b, name) {

@@ -92,6 +92,7 @@ inline float float_of(u32 bits) { return same_bits<float>(bits); }
 inline u64 double_bits(double value) { return same_bits<u64>(value); }
 inline int round_to_int(float value) { return value == value ? (int)std::lrint(value) : 0; }
 inline int leading_zeros(u32 value) { return value ? __builtin_clz(value) : 32; }
+inline int count_ones(u32 value) { return __builtin_popcount(value); }
 
 inline u32 pick_bytes(u32 low, u32 high, u32 selector) {
     u32 picked = 0;

@@ -63,6 +63,7 @@ fn plans_are_exact(cuda: &Cuda, device: Device) {
         ("qwen35", "drafters/dflash2", 3),
         ("glimmer", "drafters/glimmer-assistant", 1),
         ("glimmer", "drafters/glimmer-assistant", 2),
+        ("qwen4moe", "qwen4moe", 2),
     ] {
         let [target, drafter] =
             [model, drafter].map(|name| Checkpoint::open(fixture(name)).unwrap());
@@ -80,7 +81,9 @@ fn plans_are_exact(cuda: &Cuda, device: Device) {
 
 /// The third request resumes from a copy of the first one's state, which the second has replaced.
 fn checkpoints(device: Device) {
-    for names in [["qwen35", "drafters/dflash2"], ["glimmer", "drafters/dflash2-glimmer"]] {
+    for names in
+        [["qwen35", "drafters/dflash2"], ["glimmer", "drafters/dflash2-glimmer"], ["qwen4moe"; 2]]
+    {
         let [target, drafter] = names.map(|name| Checkpoint::open(fixture(name)).unwrap());
         let builder = Engine::builder(&target).drafter(&drafter).device(device).context(70);
         let mut engine = builder.checkpoints(3).build().unwrap();
@@ -119,8 +122,10 @@ fn golden_tokens(device: Device) {
 /// conformance suite forces acceptance at every depth.
 fn same_tokens(device: Device) {
     let shapes = [(3, Shape::Chain), (12, Shape::Tree), (8, Shape::Chain), (20, Shape::Tree)];
-    let pairs =
-        DRAFTERS.iter().filter(|(name, _)| !name.ends_with(".gguf")).chain(&[("qwen35", "qwen35")]);
+    let pairs = DRAFTERS
+        .iter()
+        .filter(|(name, _)| !name.ends_with(".gguf"))
+        .chain(&[("qwen35", "qwen35"), ("qwen4moe", "qwen4moe")]);
     for (seed, &(drafter, model)) in pairs.enumerate() {
         let (mut engine, (width, shape)) =
             (engine(device, model, drafter, Quantization::Auto, KvFormat::F16), shapes[seed % 4]);

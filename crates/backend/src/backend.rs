@@ -5,10 +5,12 @@ use blockdraft_quant::MatrixSource;
 use blockdraft_verify::{Lattice, Sampler, Shortlist, Step, Tree};
 
 use crate::reference::math::silu;
+use crate::reference::streams;
 use crate::round_trip::{self, change, fetch, fetch_norm, products, set};
 use crate::{
-    Activation, Addend, BackendError, Convolution, DeltaNet, Heads, KvShape, Layout, Mask, Mixture,
-    Norm, Profile, Reference, Result, Rotation, Selector, StateShape, Usage,
+    Activation, Addend, BackendError, Convolution, DeltaNet, Heads, KvShape, Layout, Mask, Mix,
+    Mixture, NGramGate, Norm, Profile, Reference, Result, Rotation, Selector, Sparsity, StateShape,
+    Usage,
 };
 
 /// A device, and the operations that models are written in.
@@ -27,6 +29,7 @@ use crate::{
 /// | `matrix`, `vector`, `read_vector`, `write`, `read`, `shape_of`, `kv`, `prepare`, `embed`, `project`, `store_kv`, `attend`, `move_slots` | these 13 are required |
 /// | the other operations | the values go to the host, [`Reference`] works on them, and the result comes back: right, but slow |
 /// | `state`, `prepare_state`, `delta_net`, `commit_state`, `copy_state` | a model with recurrent layers is refused; use `type State = ()` |
+/// | `store_groups`, `choose_groups`, `attend_chosen`, `add_ngrams` | a model with sparse attention or n-grams is refused |
 /// | `read_page`, `write_page`, `read_state`, `write_state` | a cache on disk is refused |
 pub trait Backend: Sized + Send + 'static {
     /// Weights of shape `[outputs, inputs]`, in any format.
@@ -209,6 +212,66 @@ pub trait Backend: Sized + Send + 'static {
         self.rms_norm(out, sum, norm)
     }
 
+    /// [`rms_norm`](Self::rms_norm) on each of a row's `streams` equal parts, with gains for all.
+    fn norm_streams(
+        &mut self,
+        out: &mut Self::Buffer,
+        x: &Self::Buffer,
+        streams: usize,
+        norm: &Norm<Self>,
+    ) -> Result<()> {
+        let x = fetch(self, x)?;
+        let norm = fetch_norm(self, norm)?;
+        set(self, out, |out| Reference.norm_streams(out, &x, streams, &norm))
+    }
+    /// Makes one stream of each row's `streams`.
+    fn mix_streams(
+        &mut self,
+        out: &mut Self::Buffer,
+        x: &Self::Buffer,
+        streams: usize,
+        mix: Mix<'_, Self>,
+    ) -> Result<()> {
+        let x = fetch(self, x)?;
+        let mix = match mix {
+            Mix::Mean => Mix::Mean,
+            Mix::Gated(gates) => Mix::Gated(&fetch(self, gates)?),
+            Mix::Only(stream) => Mix::Only(stream),
+        };
+        set(self, out, |out| Reference.mix_streams(out, &x, streams, mix))
+    }
+    /// Adds `addend` to each stream of `sum`, times twice the sigmoid of that stream's column of
+    /// `weights`, and then sets `out` to their [`norm_streams`](Self::norm_streams).
+    fn add_to_streams(
+        &mut self,
+        sum: &mut Self::Buffer,
+        (addend, weights): (Addend<'_, Self>, &Self::Buffer),
+        out: &mut Self::Buffer,
+        norm: &Norm<Self>,
+    ) -> Result<()> {
+        let ([rows, columns], weights) = (self.shape_of(sum), fetch(self, weights)?);
+        let (len, mut branch) = (columns / weights.columns, Self::Buffer::default());
+        self.write(&mut branch, &vec![0.0; rows * len], len)?;
+        addend.add_to(self, &mut branch)?;
+        let branch = fetch(self, &branch)?;
+        change(self, sum, |sum| {
+            streams::add(sum, &branch, &weights);
+            Ok(())
+        })?;
+        self.norm_streams(out, sum, weights.columns, norm)
+    }
+    /// Adds embeddings of n-grams to the streams of `sum`, from a key for each stream and one value.
+    fn add_ngrams(
+        &mut self,
+        _sum: &mut Self::Buffer,
+        _keys_values: [&Self::Buffer; 2],
+        _weights: &NGramGate<Self>,
+        _trail_layer: (&mut Self::Kv, usize),
+        _batch: &Self::Batch,
+    ) -> Result<()> {
+        Err(has_no_trails::<Self>())
+    }
+
     /// For each row, the cosines and then the sines of each frequency times the row's coordinate on that
     /// pair's [axis](Rotation::axis_of). In a text with no images, every coordinate is the position.
     fn rope_angles(
@@ -270,6 +333,41 @@ pub trait Backend: Sized + Send + 'static {
         mask: Mask,
         batch: &Self::Batch,
     ) -> Result<()>;
+    /// Rounds each row's key for an indexer into a trail. At a position that ends a group, the group's key
+    /// then takes its place: the mean of the rounded keys, under the norm, turned by the row's angles.
+    fn store_groups(
+        &mut self,
+        _trail_layer: (&mut Self::Kv, usize),
+        _keys: (&Self::Buffer, &Norm<Self>),
+        _angles: &Self::Buffer,
+        _sparsity: Sparsity,
+        _batch: &Self::Batch,
+    ) -> Result<()> {
+        Err(has_no_trails::<Self>())
+    }
+    /// Sets each row to the numbers of its best whole groups, in rising order, and then zeros. A group
+    /// scores the sum of its key's positive dot products with the row's queries. The earlier wins a tie.
+    fn choose_groups(
+        &mut self,
+        _out: &mut Self::Buffer,
+        _queries: &Self::Buffer,
+        _trail_layer: (&Self::Kv, usize),
+        _sparsity: Sparsity,
+        _batch: &Self::Batch,
+    ) -> Result<()> {
+        Err(has_no_trails::<Self>())
+    }
+    /// [`attend`](Self::attend) to those groups, and to each row's unfinished one.
+    fn attend_chosen(
+        &mut self,
+        _out: &mut Self::Buffer,
+        _queries_gates: (&Self::Buffer, Option<&Self::Buffer>),
+        _kv_layer: (&Self::Kv, usize),
+        _chosen: (&Self::Buffer, Sparsity),
+        _batch: &Self::Batch,
+    ) -> Result<()> {
+        Err(has_no_trails::<Self>())
+    }
     /// Copies slots in every layer, in order.
     fn move_slots(&mut self, kv: &mut Self::Kv, moves: &[Move]) -> Result<()>;
     /// Copies the first of two pages to the second.
@@ -423,5 +521,10 @@ fn keeps_its_bytes<B>() -> BackendError {
 
 fn has_no_state<B>() -> BackendError {
     let what = "models with recurrent layers".to_owned();
+    BackendError::Unsupported { backend: std::any::type_name::<B>(), what }
+}
+
+fn has_no_trails<B>() -> BackendError {
+    let what = "models with sparse attention or n-grams".to_owned();
     BackendError::Unsupported { backend: std::any::type_name::<B>(), what }
 }

@@ -36,6 +36,8 @@ pub struct Segment {
     pub pages: Vec<u32>,
     /// The sequence's images, in order, if its model places their tokens in a grid.
     pub images: Vec<ImageSpan>,
+    /// RoPE turns each node as the first of its run of this many positions.
+    turned_in_runs: usize,
 }
 
 /// The tokens of an image, which follow each other row by row.
@@ -63,7 +65,8 @@ impl Segment {
     /// A node's time, row and column, by which RoPE turns it. In text they are equal. All of an image has
     /// one time, from which its rows and columns count, and the text after it goes on from the largest.
     pub fn coordinates(&self, node: usize) -> [usize; 3] {
-        let (position, mut saved) = (self.position(node), 0);
+        let position = self.position(node) / self.turned_in_runs * self.turned_in_runs;
+        let mut saved = 0;
         for &ImageSpan { start, rows, columns } in &self.images {
             match position.checked_sub(start) {
                 None => break,
@@ -79,6 +82,16 @@ impl Segment {
     /// The slot of a committed position, or of node `entry - committed`.
     pub fn slot(&self, entry: usize) -> usize {
         self.pages[entry / PAGE_LEN] as usize * PAGE_LEN + entry % PAGE_LEN
+    }
+
+    /// The slot of a position up to a node's own, in the text that leads to that node.
+    pub fn slot_at(&self, node: usize, position: usize) -> usize {
+        let is_chain = self.tree.depth(node) == node;
+        if position < self.committed || is_chain {
+            return self.slot(position);
+        }
+        let ancestor = self.lineage(node).nth(self.position(node) - position);
+        self.slot(self.committed + ancestor.expect("each depth has an ancestor"))
     }
 
     /// A node and its ancestors, deepest first.
@@ -108,6 +121,7 @@ impl Layout {
             committed: table.len(),
             pages: table.pages().to_vec(),
             images: Vec::new(),
+            turned_in_runs: 1,
         });
         first_row
     }
@@ -126,6 +140,11 @@ impl Layout {
     /// Gives the sequence that was added last its images.
     pub fn set_images(&mut self, images: &[ImageSpan]) {
         self.segments.last_mut().expect("a tree has been added").images = images.to_vec();
+    }
+
+    /// Gives every node the [coordinates](Segment::coordinates) of the first position in its run of `len`.
+    pub fn turn_in_runs(&mut self, len: usize) {
+        self.segments.iter_mut().for_each(|segment| segment.turned_in_runs = len);
     }
 
     /// Adds to the rows that [`pick_rows`](crate::Backend::pick_rows) copies.

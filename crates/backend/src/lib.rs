@@ -21,7 +21,9 @@ mod recurrent;
 mod reference;
 mod round_trip;
 mod shapes;
+mod sparse;
 mod stored;
+mod streams;
 mod usage;
 
 pub use addend::Addend;
@@ -38,5 +40,7 @@ pub use reference::Reference;
 pub use shapes::{
     Activation, Convolution, Heads, KvFormat, KvShape, Mask, Norm, Rotation, Selector,
 };
+pub use sparse::Sparsity;
 pub use stored::{Extent, Part};
+pub use streams::{Mix, NGramGate};
 pub use usage::Usage;

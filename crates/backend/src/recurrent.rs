@@ -26,6 +26,8 @@ pub struct StateShape {
     pub taps: usize,
     /// Whether value heads take the key heads in turn, as in a GGUF, rather than in runs.
     pub takes_turns: bool,
+    /// Whether the output's gate goes through a sigmoid, rather than SiLU.
+    pub has_sigmoid_gate: bool,
 }
 
 impl StateShape {
@@ -43,6 +45,7 @@ impl StateShape {
             value_dim,
             taps,
             takes_turns: false,
+            has_sigmoid_gate: false,
         }
     }
 

@@ -79,12 +79,23 @@ pub struct KvShape {
     pub head_dim: usize,
     /// How they are stored.
     pub format: KvFormat,
+    /// The values in a row, if it is a [trail](Self::trail).
+    pub trail_columns: Option<usize>,
 }
 
 impl KvShape {
     /// A shape from its fields.
     pub fn new(layers: usize, heads: usize, head_dim: usize, format: KvFormat) -> Self {
-        KvShape { layers, heads, head_dim, format }
+        KvShape { layers, heads, head_dim, format, trail_columns: None }
+    }
+
+    /// A *trail* is a cache with one plain row for each position, in F32 or F16, which later positions
+    /// look back at. Its heads only give it room. Slots and pages move as in any other cache.
+    pub fn trail(layers: usize, columns: usize, format: KvFormat) -> Self {
+        assert!(matches!(format, KvFormat::F32 | KvFormat::F16), "a trail in {format}");
+        let head_dim = columns.div_ceil(2).next_multiple_of(16).min(256);
+        let heads = columns.div_ceil(2 * head_dim);
+        KvShape { layers, heads, head_dim, format, trail_columns: Some(columns) }
     }
 
     /// The bytes of one position.
@@ -140,6 +151,8 @@ pub enum Activation {
     Gelu,
     /// That approximation: `x * (1 + tanh(√(2 / π) * (x + 0.044715 x³))) / 2`.
     GeluTanh,
+    /// `x * sigmoid(x)`.
+    Silu,
 }
 
 /// RoPE's frequencies.

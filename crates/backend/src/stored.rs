@@ -19,6 +19,8 @@ pub enum Part<'a, B: Backend> {
     State(&'a mut B::State, StateShape),
     /// One row of this many values, in one piece.
     Row(&'a mut B::Buffer, usize),
+    /// This many of each sequence's latest tokens, in one piece.
+    Tokens(&'a mut Vec<Vec<u32>>, usize),
 }
 
 impl<B: Backend> Part<'_, B> {
@@ -27,7 +29,7 @@ impl<B: Backend> Part<'_, B> {
         match self {
             Part::Pages { cache, lag } => cache.extent(cache.page_bytes(), *lag),
             Part::State(_, shape) => Extent::fixed(4 * shape.state_len(), shape.layers),
-            Part::Row(_, columns) => Extent::fixed(4 * columns, 1),
+            Part::Row(_, len) | Part::Tokens(_, len) => Extent::fixed(4 * len, 1),
         }
     }
 
@@ -40,6 +42,7 @@ impl<B: Backend> Part<'_, B> {
             }
             Part::State(state, _) => b.read_state(state, sequence, piece).map(Some),
             Part::Row(row, _) => Ok(Some(bytemuck::cast_slice(&b.read(row)?).to_vec())),
+            Part::Tokens(all, _) => Ok(Some(bytemuck::cast_slice(&all[sequence]).to_vec())),
         }
     }
 
@@ -62,6 +65,11 @@ impl<B: Backend> Part<'_, B> {
             }
             Part::State(state, _) => b.write_state(state, sequence, piece, bytes),
             Part::Row(row, columns) => b.write(row, &bytemuck::pod_collect_to_vec(bytes), *columns),
+            Part::Tokens(all, _) => {
+                all.resize(all.len().max(sequence + 1), Vec::new());
+                all[sequence] = bytemuck::pod_collect_to_vec(bytes);
+                Ok(())
+            }
         }
     }
 }

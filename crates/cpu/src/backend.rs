@@ -4,7 +4,8 @@ use std::time::Instant;
 
 use blockdraft_backend::{
     Activation, Addend, Backend, BackendError, Convolution, DeltaNet, Heads, KvShape, Layout, Mask,
-    Mixture, Norm, Profile, Result, Rotation, Selector, StateShape, Usage,
+    Mix, Mixture, NGramGate, Norm, Profile, Result, Rotation, Selector, Sparsity, StateShape,
+    Usage,
 };
 use blockdraft_kv::Move;
 use blockdraft_parallel::{Isa, ThreadPool, vectorize};
@@ -15,7 +16,7 @@ use crate::attention::{Attention, Partials};
 use crate::buffer::Buffer;
 use crate::cache::{Kv, Side};
 use crate::delta_net::State;
-use crate::{experts, light, rows, select};
+use crate::{experts, indexer, light, rows, select, streams};
 
 /// Values that are worth a task of their own in an operation along rows.
 const VALUES_PER_TASK: usize = 1 << 13;
@@ -28,6 +29,9 @@ pub struct Cpu {
     matmul: Matmul,
     partials: Partials,
     mixtures: experts::Scratch,
+    /// What a sublayer adds to several streams.
+    branch: Buffer,
+    group_scores: Vec<f32>,
     profile: Option<Profile>,
 }
 
@@ -48,6 +52,8 @@ impl Cpu {
             matmul: Matmul::new(isa),
             partials: Partials::default(),
             mixtures: experts::Scratch::default(),
+            branch: Buffer::default(),
+            group_scores: Vec::new(),
             profile: None,
         }
     }
@@ -64,6 +70,19 @@ impl Cpu {
             profile.add(operation, start.elapsed());
         }
         Ok(result)
+    }
+
+    fn run_attention(
+        &mut self,
+        out: &mut Buffer,
+        attention: Attention<'_>,
+        gates: Option<&Buffer>,
+        batch: &Layout,
+    ) -> Result<()> {
+        self.timed("attend", |cpu| {
+            attention.run(cpu.isa, &cpu.pool, batch, &mut cpu.partials, out);
+            light::gate(out, gates);
+        })
     }
 
     fn for_each_row(&self, x: &mut Buffer, task: impl Fn(usize, &mut [f32]) + Sync) {
@@ -256,6 +275,76 @@ impl Backend for Cpu {
         self.rms_norm(out, sum, norm)
     }
 
+    fn norm_streams(
+        &mut self,
+        out: &mut Buffer,
+        x: &Buffer,
+        streams: usize,
+        norm: &Norm<Self>,
+    ) -> Result<()> {
+        let isa = self.isa;
+        out.reshape(x.rows(), x.columns());
+        self.timed("rms_norm", |cpu| {
+            cpu.for_each_row(out, |row, out| {
+                out.copy_from_slice(x.row(row));
+                vectorize!(isa, |s| streams::normalise(s, out, streams, norm));
+            });
+        })
+    }
+
+    fn mix_streams(
+        &mut self,
+        out: &mut Buffer,
+        x: &Buffer,
+        streams: usize,
+        mix: Mix<'_, Self>,
+    ) -> Result<()> {
+        let isa = self.isa;
+        out.reshape(x.rows(), x.columns() / streams);
+        self.timed("streams", |cpu| {
+            cpu.for_each_row(out, |row, out| {
+                vectorize!(isa, |s| streams::mix(s, out, (x, row), &mix))
+            });
+        })
+    }
+
+    fn add_to_streams(
+        &mut self,
+        sum: &mut Buffer,
+        (addend, weights): (Addend<'_, Self>, &Buffer),
+        out: &mut Buffer,
+        norm: &Norm<Self>,
+    ) -> Result<()> {
+        let mut branch = std::mem::take(&mut self.branch);
+        branch.reshape(sum.rows(), sum.columns() / weights.columns()).fill(0.0);
+        addend.add_to(self, &mut branch)?;
+        self.timed("streams", |cpu| {
+            cpu.for_each_row(sum, |row, sum| streams::add(sum, branch.row(row), weights.row(row)));
+        })?;
+        self.branch = branch;
+        self.norm_streams(out, sum, weights.columns(), norm)
+    }
+
+    fn add_ngrams(
+        &mut self,
+        sum: &mut Buffer,
+        keys_values: [&Buffer; 2],
+        weights: &NGramGate<Self>,
+        (trail, layer): (&mut Kv, usize),
+        batch: &Layout,
+    ) -> Result<()> {
+        self.timed("add_ngrams", |cpu| {
+            vectorize!(cpu.isa, |s| streams::add_ngrams(
+                s,
+                sum,
+                keys_values,
+                weights,
+                (trail, layer),
+                batch
+            ))
+        })
+    }
+
     fn rope_angles(
         &mut self,
         out: &mut Buffer,
@@ -332,11 +421,54 @@ impl Backend for Cpu {
         mask: Mask,
         batch: &Layout,
     ) -> Result<()> {
-        let attention = Attention { queries, kv, layer, mask };
-        self.timed("attend", |cpu| {
-            attention.run(cpu.isa, &cpu.pool, batch, &mut cpu.partials, out);
-            light::gate(out, gates);
+        let attention = Attention { queries, kv, layer, mask, chosen: None };
+        self.run_attention(out, attention, gates, batch)
+    }
+
+    fn store_groups(
+        &mut self,
+        (trail, layer): (&mut Kv, usize),
+        keys: (&Buffer, &Norm<Self>),
+        angles: &Buffer,
+        sparsity: Sparsity,
+        batch: &Layout,
+    ) -> Result<()> {
+        self.timed("store_kv", |cpu| {
+            vectorize!(cpu.isa, |s| indexer::store(
+                s,
+                (trail, layer),
+                keys,
+                angles,
+                sparsity,
+                batch
+            ))
         })
+    }
+
+    fn choose_groups(
+        &mut self,
+        out: &mut Buffer,
+        queries: &Buffer,
+        (trail, layer): (&Kv, usize),
+        sparsity: Sparsity,
+        batch: &Layout,
+    ) -> Result<()> {
+        let choice = indexer::Choice { queries, trail, layer, sparsity };
+        self.timed("choose_groups", |cpu| {
+            choice.run((cpu.isa, &cpu.pool), batch, &mut cpu.group_scores, out)
+        })
+    }
+
+    fn attend_chosen(
+        &mut self,
+        out: &mut Buffer,
+        (queries, gates): (&Buffer, Option<&Buffer>),
+        (kv, layer): (&Kv, usize),
+        chosen: (&Buffer, Sparsity),
+        batch: &Layout,
+    ) -> Result<()> {
+        let attention = Attention { queries, kv, layer, mask: Mask::TREE, chosen: Some(chosen) };
+        self.run_attention(out, attention, gates, batch)
     }
 
     fn move_slots(&mut self, kv: &mut Kv, moves: &[Move]) -> Result<()> {

@@ -5,6 +5,8 @@
 //! A value vector is 16 channels of one slot, in the order `[channels / 16][slots]`. Quantized
 //! elements are followed by half-precision scales, `[channels / 32][slots]`. In Q4_0 each pair of
 //! vectors shares 16 bytes, the first in the low nibbles.
+//!
+//! A trail's pages are `[layers][slots][columns]` instead.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -119,6 +121,46 @@ impl Kv {
         }
     }
 
+    /// Rounds a row into a trail.
+    #[inline(always)]
+    pub(crate) fn store_row(&mut self, layer: usize, slot: usize, row: &[f32]) {
+        assert_eq!(Some(row.len()), self.shape.trail_columns, "a row of a trail");
+        let range = self.row_range(layer, slot);
+        let stored = &mut self.pages[slot / PAGE_LEN][range];
+        if self.shape.format == KvFormat::F32 {
+            return stored[..size_of_val(row)].copy_from_slice(bytemuck::cast_slice(row));
+        }
+        for (stored, &value) in stored.as_chunks_mut().0.iter_mut().zip(row) {
+            *stored = f16::from_f32(value).clamp(f16::MIN, f16::MAX).to_le_bytes();
+        }
+    }
+
+    /// Widens a row of a trail, and the padding that makes it whole vectors.
+    #[inline(always)]
+    pub(crate) fn load_row<S: Simd>(
+        &self,
+        s: S,
+        layer: usize,
+        slot: usize,
+        out: &mut [[f32; LANES]],
+    ) {
+        let stored = &self.pages[slot / PAGE_LEN][self.row_range(layer, slot)];
+        if self.shape.format == KvFormat::F32 {
+            let out = bytemuck::cast_slice_mut(out);
+            return out.copy_from_slice(&stored[..out.len()]);
+        }
+        for (out, halves) in out.iter_mut().zip(stored.as_chunks().0) {
+            *out = s.load_f16(halves).to_array();
+        }
+    }
+
+    #[inline(always)]
+    fn row_range(&self, layer: usize, slot: usize) -> Range<usize> {
+        let len = self.shape.slot_bytes() / self.shape.layers;
+        let start = (layer * PAGE_LEN + slot % PAGE_LEN) * len;
+        start..start + len
+    }
+
     /// The bytes of one plane. `head` counts through the layers.
     pub(crate) fn plane(&self, page: u32, head: usize, side: Side) -> &[u8] {
         &self.pages[page as usize][self.plane_range(head, side)]
@@ -187,6 +229,13 @@ impl Kv {
 
     pub(crate) fn copy_slot(&mut self, Move { from, to }: Move) {
         let KvShape { layers, heads, head_dim, format, .. } = self.shape;
+        if self.shape.trail_columns.is_some() {
+            return (0..layers).for_each(|layer| {
+                let [source, target] = [from, to].map(|slot| self.row_range(layer, slot));
+                let row = self.pages[from / PAGE_LEN][source].to_vec();
+                self.pages[to / PAGE_LEN][target].copy_from_slice(&row);
+            });
+        }
         let is_quantized = matches!(format, KvFormat::Q8_0 | KvFormat::Q4_0);
         let scales = if is_quantized { head_dim.div_ceil(GROUP) } else { 0 };
         let row_bytes = format.head_bytes(head_dim) - 2 * scales;

@@ -112,7 +112,8 @@ impl State {
                 {
                     let scale = 1.0 / (squares(head) / head.len() as f32 + epsilon).sqrt();
                     for ((y, gain), gate) in head.iter_mut().zip(gain).zip(gates) {
-                        *y = *y * scale * gain * (gate * sigmoid(*gate));
+                        let factor = if shape.has_sigmoid_gate { 1.0 } else { *gate };
+                        *y = *y * scale * gain * (factor * sigmoid(*gate));
                     }
                 }
             });

@@ -14,6 +14,8 @@ pub struct DryCpu {
     widest_input: usize,
     /// The most that a mixture of experts has needed.
     widest_mixture: usize,
+    branch: Shape,
+    group_scores: usize,
 }
 
 #[derive(Default)]
@@ -225,6 +227,45 @@ impl Backend for DryCpu {
         self.rms_norm(out, sum, norm)
     }
 
+    fn norm_streams(&mut self, out: &mut Shape, x: &Shape, _: usize, _: &Norm<Self>) -> Result<()> {
+        self.shape(out, x.rows, x.columns)
+    }
+
+    fn mix_streams(
+        &mut self,
+        out: &mut Shape,
+        x: &Shape,
+        streams: usize,
+        _: Mix<'_, Self>,
+    ) -> Result<()> {
+        self.shape(out, x.rows, x.columns / streams)
+    }
+
+    fn add_to_streams(
+        &mut self,
+        sum: &mut Shape,
+        (addend, weights): (Addend<'_, Self>, &Shape),
+        out: &mut Shape,
+        _: &Norm<Self>,
+    ) -> Result<()> {
+        let mut branch = std::mem::take(&mut self.branch);
+        self.shape(&mut branch, sum.rows, sum.columns / weights.columns)?;
+        addend.add_to(self, &mut branch)?;
+        self.branch = branch;
+        self.shape(out, sum.rows, sum.columns)
+    }
+
+    fn add_ngrams(
+        &mut self,
+        _: &mut Shape,
+        _: [&Shape; 2],
+        _: &NGramGate<Self>,
+        _: (&mut Self::Kv, usize),
+        _: &Layout,
+    ) -> Result<()> {
+        Ok(())
+    }
+
     fn rope_angles(
         &mut self,
         out: &mut Shape,
@@ -272,6 +313,44 @@ impl Backend for DryCpu {
         _: usize,
         _: Mask,
         _: &Self::Batch,
+    ) -> Result<()> {
+        self.shape(out, queries.rows, queries.columns)
+    }
+
+    fn store_groups(
+        &mut self,
+        _: (&mut Self::Kv, usize),
+        _: (&Shape, &Norm<Self>),
+        _: &Shape,
+        _: Sparsity,
+        _: &Layout,
+    ) -> Result<()> {
+        Ok(())
+    }
+
+    fn choose_groups(
+        &mut self,
+        out: &mut Shape,
+        queries: &Shape,
+        _: (&Self::Kv, usize),
+        sparsity: Sparsity,
+        batch: &Layout,
+    ) -> Result<()> {
+        for segment in batch.segments() {
+            let rows = segment.tree.width().min(crate::indexer::ROWS_AT_ONCE);
+            let groups = sparsity.whole_groups(segment.committed + segment.tree.width());
+            grow(&mut self.usage.scratch, &mut self.group_scores, 4 * rows * groups);
+        }
+        self.shape(out, queries.rows, sparsity.most_groups)
+    }
+
+    fn attend_chosen(
+        &mut self,
+        out: &mut Shape,
+        (queries, _): (&Shape, Option<&Shape>),
+        _: (&Self::Kv, usize),
+        _: (&Shape, Sparsity),
+        _: &Layout,
     ) -> Result<()> {
         self.shape(out, queries.rows, queries.columns)
     }

@@ -11,9 +11,11 @@ mod cache;
 mod delta_net;
 mod dry;
 mod experts;
+mod indexer;
 mod light;
 mod rows;
 mod select;
+mod streams;
 
 pub use backend::Cpu;
 pub use blockdraft_parallel::Isa;

@@ -7,15 +7,20 @@ use crate::{Cpu, light};
 
 #[inline(always)]
 pub(crate) fn normalise<S: Simd>(s: S, x: &mut [f32], norm: &Norm<Cpu>) {
-    assert_eq!(x.len(), norm.gain.len(), "a gain for each channel");
+    normalise_with(s, x, &norm.gain, norm.epsilon);
+}
+
+#[inline(always)]
+pub(crate) fn normalise_with<S: Simd>(s: S, x: &mut [f32], gains: &[f32], epsilon: f32) {
+    assert_eq!(x.len(), gains.len(), "a gain for each channel");
     let (vectors, tail) = x.as_chunks::<LANES>();
     let mut squares = s.splat(0.0);
     for vector in vectors {
         squares = s.load(vector).mul_add(s.load(vector), squares);
     }
     let total = squares.sum() + tail.iter().map(|x| x * x).sum::<f32>();
-    let scale = 1.0 / (total / x.len() as f32 + norm.epsilon).sqrt();
-    for (x, gain) in x.iter_mut().zip(&norm.gain) {
+    let scale = 1.0 / (total / x.len() as f32 + epsilon).sqrt();
+    for (x, gain) in x.iter_mut().zip(gains) {
         *x = *x * scale * gain;
     }
 }
@@ -43,7 +48,12 @@ pub(crate) fn add_bias<S: Simd>(s: S, row: &mut [f32], bias: &[f32], activation:
         last[..tail.len()].copy_from_slice(tail);
         for vector in vectors.iter_mut().chain([&mut last]) {
             let x = s.load(vector);
-            let y = if activation == Activation::Gelu { gelu(s, x) } else { gelu_tanh(s, x) };
+            let y = match activation {
+                Activation::Identity => x,
+                Activation::Gelu => gelu(s, x),
+                Activation::GeluTanh => gelu_tanh(s, x),
+                Activation::Silu => x * sigmoid(s, x),
+            };
             *vector = y.to_array();
         }
         tail.copy_from_slice(&last[..tail.len()]);
@@ -68,10 +78,14 @@ fn gelu<S: Simd>(s: S, x: S::F32) -> S::F32 {
 /// `(1 + tanh(y)) / 2` is `sigmoid(2y)`.
 #[inline(always)]
 fn gelu_tanh<S: Simd>(s: S, x: S::F32) -> S::F32 {
-    // Past this the sigmoid is within 1e-21 of its limit.
-    let near = s.splat(8.0).min(s.splat(-8.0).max(x));
-    let negated = near * (near * near).mul_add(s.splat(-0.071_354_82), s.splat(-1.595_769));
-    x / (s.splat(1.0) + exp(s, negated))
+    x * sigmoid(s, x * (x * x).mul_add(s.splat(0.071_354_82), s.splat(1.595_769)))
+}
+
+#[inline(always)]
+pub(crate) fn sigmoid<S: Simd>(s: S, x: S::F32) -> S::F32 {
+    // Past this it is within 1e-21 of its limit.
+    let near = s.splat(50.0).min(s.splat(-50.0).max(x));
+    s.splat(1.0) / (s.splat(1.0) + exp(s, s.splat(0.0) - near))
 }
 
 #[inline(always)]

@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use blockdraft_backend::{KvFormat, KvShape, Mask, Result};
+use blockdraft_backend::{KvFormat, KvShape, Mask, Result, Sparsity};
 use blockdraft_kv::PAGE_LEN;
 
-use crate::Cuda;
 use crate::args::*;
 use crate::batch::Batch;
 use crate::buffer::Buffer;
@@ -13,6 +12,7 @@ use crate::cache::Kv;
 use crate::device::Card;
 use crate::kernels::Kernel;
 use crate::queue::Grid;
+use crate::{Cuda, indexer};
 
 /// Stands for no window, and leaves room to add a position.
 const NO_WINDOW: usize = 1 << 30;
@@ -28,6 +28,7 @@ const KERNELS: [[&str; 4]; 3] = [
     ["attend_128_by_1", "attend_128_by_2", "attend_128_by_4", "attend_128_tails"],
     ["attend_256_by_1", "attend_256_by_2", "attend_256_by_4", "attend_256_tails"],
 ];
+const SPARSE_KERNELS: [&str; 3] = ["attend_64_chosen", "attend_128_chosen", "attend_256_chosen"];
 
 /// One for each multiprocessor, with all KV heads together. It sets the order of the sums, so it
 /// must not depend on the pass.
@@ -97,7 +98,7 @@ impl Cuda {
         out: &mut Buffer,
         (queries, gates): (&Buffer, Option<&Buffer>),
         (kv, layer): (&Kv, usize),
-        mask: Mask,
+        (mask, chosen): (Mask, Option<(&Buffer, Sparsity)>),
         batch: &Batch,
     ) -> Result<()> {
         let (shape, segments, device) = (kv.shape, &batch.segments, &self.queue.device);
@@ -119,9 +120,17 @@ impl Cuda {
         );
         let out = out.reshape_rounded(device, queries.rows, queries.columns)?;
         let window = mask.window.map_or(NO_WINDOW, |window| window.min(NO_WINDOW));
-        let Some(stripes) = segments.iter().map(|segment| stripes_of(segment, window)).max() else {
+        let Some(mut stripes) = segments.iter().map(|segment| stripes_of(segment, window)).max()
+        else {
             return Ok(());
         };
+        let [mut group_len, mut most_groups] = [0; 2];
+        if let Some((groups, sparsity)) = chosen {
+            assert_eq!(groups.shape(), (batch.rows, sparsity.most_groups), "each row's groups");
+            [group_len, most_groups] = indexer::checked(sparsity)?;
+            stripes =
+                stripes.min(((sparsity.most_groups + 1) * sparsity.group_len).div_ceil(STRIPE));
+        }
 
         // Rounded up, so that the context can grow for long under the same graph.
         let busy = if is_f32 { usize::MAX } else { stripes.next_multiple_of(8) };
@@ -138,6 +147,9 @@ impl Cuda {
             kv: kv.layer(layer),
             queries: queries.address(),
             gates: gates.map_or(0, Buffer::address),
+            chosen: chosen.map_or(0, |(groups, _)| groups.address()),
+            group_len,
+            most_groups,
             sums: self.scratch.sums.reserve(device, room * sum_bytes)?,
             totals: self.scratch.totals.reserve(device, room * 8 * heads)?,
             out,
@@ -155,6 +167,10 @@ impl Cuda {
             if is_f32 {
                 let grid = Grid::new([rows.len(), heads], 32 * F32_SPLITS as usize);
                 self.queue.launch(Kernel::new("attention_f32", "attend_f32"), grid, args)?;
+            } else if chosen.is_some() {
+                let kernel =
+                    Kernel::new("attention_chosen", SPARSE_KERNELS[padded_dim(shape) / 128]);
+                self.launch_paths(kernel, args, shape, partials)?;
             } else {
                 self.launch_tiles(args, shape, segments, rows.clone())?;
             }
@@ -202,17 +218,26 @@ impl Cuda {
 
         let trees = segments.iter().filter(|segment| segment.is_chain == 0);
         let Some(nodes) = trees.map(|tree| tree.width as usize).max() else { return Ok(()) };
-        let run_queries = WARPS / LARGEST_TEAM as usize * TEAM_QUERIES as usize;
         let stripes = (nodes.div_ceil(STRIPE) + 1).min(args.splits as usize);
-        self.queue.launch(
-            Kernel::new("attention", names[3]),
-            Grid {
-                blocks: [group.div_ceil(run_queries), rows.len() * shape.heads, stripes],
-                threads,
-                shared_bytes: EXCHANGE_BYTES as usize + tile_bytes(shape),
-            },
-            AttendArgs { run_queries: run_queries as i32, ..args },
-        )
+        self.launch_paths(Kernel::new("attention", names[3]), args, shape, stripes)
+    }
+
+    /// Queues a kernel of cuda/attention_paths.cuh, with this many blocks for each row and KV head.
+    fn launch_paths(
+        &mut self,
+        kernel: Kernel,
+        args: AttendArgs,
+        shape: KvShape,
+        stripes: usize,
+    ) -> Result<()> {
+        let run_queries = WARPS / LARGEST_TEAM as usize * TEAM_QUERIES as usize;
+        let (group, rows) = (args.heads as usize / shape.heads, args.end_row - args.first_row);
+        let grid = Grid {
+            blocks: [group.div_ceil(run_queries), rows as usize * shape.heads, stripes],
+            threads: [ATTEND_THREADS as usize, 1, 1],
+            shared_bytes: EXCHANGE_BYTES as usize + tile_bytes(shape),
+        };
+        self.queue.launch(kernel, grid, AttendArgs { run_queries: run_queries as i32, ..args })
     }
 }
 

@@ -1,8 +1,8 @@
 //! The backend's operations, each of which checks its shapes and queues launches.
 
 use blockdraft_backend::{
-    Activation, Addend, Backend, Convolution, DeltaNet, Heads, KvShape, Layout, Mask, Mixture,
-    Norm, Profile, Result, Rotation, Selector, StateShape, Usage,
+    Activation, Addend, Backend, Convolution, DeltaNet, Heads, KvShape, Layout, Mask, Mix, Mixture,
+    NGramGate, Norm, Profile, Result, Rotation, Selector, Sparsity, StateShape, Usage,
 };
 use blockdraft_kv::Move;
 use blockdraft_parallel::ThreadPool;
@@ -46,6 +46,9 @@ pub(crate) struct Scratch {
     pub(crate) totals: Memory,
     pub(crate) summaries: Memory,
     pub(crate) pair: [Buffer; 2],
+    /// What a sublayer adds to several streams.
+    pub(crate) branch: Buffer,
+    pub(crate) group_scores: Memory,
     /// Counters by which a block learns that it is the last of a few.
     pub(crate) arrivals: Memory,
     pub(crate) experts: crate::experts::Scratch,
@@ -118,7 +121,7 @@ impl Cuda {
                 assert_eq!(sum.shape(), x.shape(), "the sum's shape");
                 self.launch_norm(sum.modify(), x, norm, Some(next))
             }
-            Addend::Experts(mixture) => self.launch_experts(sum, mixture, next),
+            Addend::Experts(mixture) => self.launch_experts((sum, true), mixture, next),
         }
     }
 }
@@ -261,6 +264,7 @@ impl Backend for Cuda {
             Activation::Identity => THEN_NOTHING,
             Activation::Gelu => THEN_GELU,
             Activation::GeluTanh => THEN_GELU_TANH,
+            Activation::Silu => THEN_SILU,
         };
         let x = match activation {
             THEN_NOTHING => x.modify(),
@@ -344,6 +348,52 @@ impl Backend for Cuda {
         )?;
         self.scratch.pair = [gates, ups];
         Ok(())
+    }
+
+    fn norm_streams(
+        &mut self,
+        out: &mut Buffer,
+        x: &Buffer,
+        streams: usize,
+        norm: &Norm<Self>,
+    ) -> Result<()> {
+        self.assert_owns(&[out, x, norm]);
+        self.launch_stream_norms(out, (x, streams), None, norm)
+    }
+
+    fn mix_streams(
+        &mut self,
+        out: &mut Buffer,
+        x: &Buffer,
+        streams: usize,
+        mix: Mix<'_, Self>,
+    ) -> Result<()> {
+        self.assert_owns(&[out, x]);
+        self.launch_stream_mix(out, (x, streams), mix)
+    }
+
+    fn add_to_streams(
+        &mut self,
+        sum: &mut Buffer,
+        weighted: (Addend<'_, Self>, &Buffer),
+        out: &mut Buffer,
+        norm: &Norm<Self>,
+    ) -> Result<()> {
+        self.assert_owns(&[sum, weighted.1, out, norm]);
+        self.launch_stream_sums(sum, weighted, out, norm)
+    }
+
+    fn add_ngrams(
+        &mut self,
+        sum: &mut Buffer,
+        [keys, values]: [&Buffer; 2],
+        weights: &NGramGate<Self>,
+        (trail, layer): (&mut Kv, usize),
+        batch: &Batch,
+    ) -> Result<()> {
+        self.check_pass(batch, &[sum, keys, values, &weights.convolution, trail])?;
+        self.assert_owns(&weights.norms.each_ref().map(|norm| norm as &dyn Resident));
+        self.launch_ngrams(sum, [keys, values], weights, (trail, layer), batch)
     }
 
     fn rope_angles(
@@ -430,7 +480,43 @@ impl Backend for Cuda {
         batch: &Batch,
     ) -> Result<()> {
         self.check_pass(batch, &[out, queries.0, &queries.1, kv])?;
-        self.launch_attention(out, queries, (kv, layer), mask, batch)
+        self.launch_attention(out, queries, (kv, layer), (mask, None), batch)
+    }
+
+    fn store_groups(
+        &mut self,
+        (trail, layer): (&mut Kv, usize),
+        keys: (&Buffer, &Norm<Self>),
+        angles: &Buffer,
+        sparsity: Sparsity,
+        batch: &Batch,
+    ) -> Result<()> {
+        self.check_pass(batch, &[trail, keys.0, keys.1, angles])?;
+        self.launch_group_keys((trail, layer), keys, angles, sparsity, batch)
+    }
+
+    fn choose_groups(
+        &mut self,
+        out: &mut Buffer,
+        queries: &Buffer,
+        trail_layer: (&Kv, usize),
+        sparsity: Sparsity,
+        batch: &Batch,
+    ) -> Result<()> {
+        self.check_pass(batch, &[out, queries, trail_layer.0])?;
+        self.launch_choice(out, queries, trail_layer, sparsity, batch)
+    }
+
+    fn attend_chosen(
+        &mut self,
+        out: &mut Buffer,
+        queries: (&Buffer, Option<&Buffer>),
+        kv_layer: (&Kv, usize),
+        chosen: (&Buffer, Sparsity),
+        batch: &Batch,
+    ) -> Result<()> {
+        self.check_pass(batch, &[out, queries.0, &queries.1, kv_layer.0, chosen.0])?;
+        self.launch_attention(out, queries, kv_layer, (Mask::TREE, Some(chosen)), batch)
     }
 
     fn move_slots(&mut self, kv: &mut Kv, moves: &[Move]) -> Result<()> {

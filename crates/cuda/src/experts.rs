@@ -35,10 +35,10 @@ fn batches_for(choices: usize, experts: usize) -> (usize, usize) {
 }
 
 impl Cuda {
-    /// Adds a mixture to `sum`, and then starts the norm `next` unless that is null.
+    /// Sets `sum` to a mixture, or adds that to it, and then starts the norm `next` unless that is null.
     pub(crate) fn launch_experts(
         &mut self,
-        sum: &mut Buffer,
+        (sum, adds): (&mut Buffer, bool),
         mixture: Mixture<'_, Self>,
         next: NormStart,
     ) -> Result<()> {
@@ -61,7 +61,15 @@ impl Cuda {
         let results = self.multiply_batches(&mut scratch, experts, batches)?;
         self.scratch.experts = scratch;
         let shared = shared.map_or(0, Buffer::address);
-        let args = MixArgs { routing, sum: sum.modify(), results, shared, next };
+        let args = MixArgs {
+            routing,
+            sum: sum.modify(),
+            results,
+            shared,
+            next,
+            adds: adds.into(),
+            unused: 0,
+        };
         self.queue.launch(Kernel::new("experts", "mix_rows"), Grid::over_rows(x.rows, hidden), args)
     }
 

@@ -20,6 +20,7 @@ mod emulator;
 mod error;
 mod experts;
 mod graphs;
+mod indexer;
 mod kernels;
 mod launch;
 mod matmul;
@@ -32,6 +33,7 @@ mod queue;
 mod rows;
 mod select;
 mod state;
+mod streams;
 
 /// The structs and constants of cuda/args.h.
 #[allow(unreachable_pub, dead_code, reason = "bindgen makes everything public")]

@@ -106,7 +106,7 @@ impl State {
             channels: shape.channels() as i32,
             state_len: shape.state_len() as i32,
             note_len: shape.note_len() as i32,
-            unused: 0,
+            has_sigmoid_gate: shape.has_sigmoid_gate.into(),
         };
         let args = DeltaArgs { shape: on_card, ..DeltaArgs::zeroed() };
         Ok(State {

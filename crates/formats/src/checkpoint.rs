@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde_json::Value;
 
@@ -26,7 +27,7 @@ pub struct Checkpoint {
     name: String,
     /// Where a safetensors checkpoint's other files are. A GGUF has none.
     folder: Option<PathBuf>,
-    files: Vec<File>,
+    files: Vec<Arc<File>>,
     tensors: Vec<(usize, Entry)>,
     by_name: HashMap<String, usize>,
     /// GGUF metadata, or those of `SETTINGS` that exist, each with the file's path.
@@ -191,7 +192,7 @@ impl Checkpoint {
             }
             self.tensors.push((self.files.len(), entry));
         }
-        self.files.push(file);
+        self.files.push(Arc::new(file));
         Ok(())
     }
 }

@@ -72,6 +72,16 @@ impl File {
         Ok(())
     }
 
+    /// Asks the system to start reading some bytes, if it takes such hints.
+    #[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+    pub(crate) fn prefetch(&self, start: usize, len: usize) {
+        #[cfg(target_os = "linux")]
+        if let Contents::OnDisk(file) = &self.contents {
+            use rustix::fs::{Advice, fadvise};
+            let _hint = fadvise(file, start as u64, (len as u64).try_into().ok(), Advice::WillNeed);
+        }
+    }
+
     pub(crate) fn read(&self, range: Range<usize>) -> Result<Vec<u8>> {
         let mut bytes = vec![0; range.len()];
         self.read_at(range.start, &mut bytes)?;

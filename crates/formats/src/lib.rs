@@ -20,6 +20,7 @@ mod matrix;
 mod quantization;
 mod safetensors;
 mod scaled;
+mod table;
 mod tensor;
 mod zeros;
 
@@ -27,5 +28,6 @@ pub use checkpoint::Checkpoint;
 pub use error::FormatError;
 pub use fields::{FieldType, Fields};
 pub use matrix::Matrix;
+pub use table::Table;
 pub use tensor::Tensor;
 pub use zeros::Zeros;

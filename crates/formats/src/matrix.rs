@@ -103,7 +103,7 @@ impl Checkpoint {
 }
 
 /// One for all of `count` matrices, or one for each.
-fn factors(tensor: Tensor<'_>, count: usize) -> Result<Vec<f32>> {
+pub(crate) fn factors(tensor: Tensor<'_>, count: usize) -> Result<Vec<f32>> {
     if ![1, count].contains(&tensor.shape().iter().product()) {
         let each = if count > 1 { ", or one for each matrix" } else { "" };
         let shape = tensor.shape();

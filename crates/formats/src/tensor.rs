@@ -1,6 +1,7 @@
 //! One tensor of a checkpoint.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use blockdraft_quant::Format;
 
@@ -12,6 +13,7 @@ use crate::file::File;
 const RUN: usize = 64 << 10;
 
 /// A tensor's place in a checkpoint, already checked against its file.
+#[derive(Clone)]
 pub(crate) struct Entry {
     pub(crate) name: String,
     pub(crate) type_name: String,
@@ -23,7 +25,7 @@ pub(crate) struct Entry {
 #[derive(Clone, Copy)]
 pub struct Tensor<'a> {
     pub(crate) entry: &'a Entry,
-    pub(crate) file: &'a File,
+    pub(crate) file: &'a Arc<File>,
 }
 
 impl<'a> Tensor<'a> {
@@ -111,6 +113,14 @@ impl<'a> Tensor<'a> {
         } else {
             Err(self.damaged("holds a NaN or an infinity"))
         }
+    }
+
+    /// Its values, if it is of type `I64`.
+    pub fn to_integers(&self) -> Result<Vec<i64>> {
+        if self.type_name() != "I64" {
+            return Err(self.invalid(format!("is {}, but must be I64", self.type_name())));
+        }
+        Ok(self.to_bytes()?.as_chunks().0.iter().copied().map(i64::from_le_bytes).collect())
     }
 
     /// Whether another tensor has the same type, shape and bytes. One that cannot be read equals none.

@@ -43,7 +43,7 @@ pub struct ModelConfig {
     pub name: String,
     /// The number of layers.
     pub layers: usize,
-    /// The width of the residual stream.
+    /// The width of the residual, or of each of its streams.
     pub hidden: usize,
     /// The number of logits.
     pub vocab: usize,
@@ -121,6 +121,11 @@ impl ModelConfig {
             [(all, own.routing.experts), (active, own.routing.chosen)]
                 .map(|(sum, count)| sum.saturating_add(count.saturating_mul(one)))
         })
+    }
+
+    /// Whether a tensor stays on disk, from where a pass reads only a few of its rows.
+    pub fn stays_on_disk(tensor: &str) -> bool {
+        crate::ngrams::is_in_table(tensor)
     }
 
     /// The scale and the soft cap of its logits, if it has either.

@@ -23,6 +23,10 @@ pub enum ModelError {
     Shape { file: String, tensor: String, found: Vec<usize>, needed: Vec<usize> },
     #[error("{file}: tensor `{tensor}` is no part of the model that its settings describe")]
     UnusedTensor { file: String, tensor: String },
+    #[error(
+        "{file}: head {head} of its n-grams has {len} rows from row {first} on, but needs at least 1 within the table's {rows}"
+    )]
+    NGramRows { file: String, head: usize, first: i64, len: i64, rows: usize },
     #[error("{model} cannot take images: no vision tower is supported for its architecture")]
     NoVision { model: String },
     #[error("{file} holds no vision tower; {advice}")]

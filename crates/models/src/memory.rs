@@ -1,10 +1,12 @@
-//! What a model remembers of its sequences: a cache for each size of window, and recurrent state.
+//! What a model remembers of its sequences: a cache for each size of window, recurrent state, and the past
+//! of its n-grams.
 
-use blockdraft_backend::{Backend, KvFormat, Layout, Part, StateShape};
+use blockdraft_backend::{Backend, KvFormat, Layout, Paged, Part, StateShape};
 use blockdraft_kv::StateSlots;
 
 use crate::error::Result;
-use crate::parts::Pass;
+use crate::ngrams::History;
+use crate::parts::{Index, Pass};
 use crate::spec::{LayerSpec, Mixer, ModelSpec};
 use crate::{Input, Logits};
 
@@ -40,15 +42,29 @@ pub(crate) struct Memory<B: Backend> {
     pub(crate) full: Pass<B>,
     windowed: Vec<Pass<B>>,
     state: Option<State<B>>,
+    pub(crate) history: Option<History<B>>,
 }
 
 impl<B: Backend> Memory<B> {
-    pub(crate) fn new(b: &mut B, spec: &ModelSpec, format: KvFormat) -> Result<Self> {
+    pub(crate) fn new(
+        b: &mut B,
+        spec: &ModelSpec,
+        format: KvFormat,
+        index: Option<Index<B>>,
+    ) -> Result<Self> {
         let new_pass = |b: &mut B, window| {
             let layers = Store::Cache { window }.count_in(&spec.layers);
             Pass::new(b, spec.shape.kv_shape(layers.max(1), format), window)
         };
-        let mut memory = Memory { full: new_pass(b, None)?, windowed: Vec::new(), state: None };
+        let ngrams = Vec::from_iter(spec.layers.iter().filter_map(|layer| layer.ngrams));
+        let columns = spec.layers[0].stream_count() * spec.shape.hidden;
+        let history = ngrams.first().map(|own| History::new(b, own, ngrams.len(), columns));
+        let mut memory = Memory {
+            history: history.transpose()?,
+            full: new_pass(b, None)?.with_index(index),
+            windowed: Vec::new(),
+            state: None,
+        };
         for (index, store) in spec.layers.iter().map(Store::of).enumerate() {
             match store {
                 _ if store.count_in(&spec.layers[..index]) > 0 => {}
@@ -72,8 +88,9 @@ impl<B: Backend> Memory<B> {
         (pass, self.state.as_mut().map(|state| &mut state.storage))
     }
 
-    fn passes(&mut self) -> impl Iterator<Item = &mut Pass<B>> {
-        self.windowed.iter_mut().chain([&mut self.full])
+    fn caches(&mut self) -> impl Iterator<Item = &mut Paged<B>> {
+        let history = self.history.as_mut().map(|history| &mut history.pass);
+        self.windowed.iter_mut().chain(history).chain([&mut self.full]).flat_map(Pass::caches)
     }
 
     /// Makes room for the inputs everywhere, and returns their layout in the full cache.
@@ -82,6 +99,7 @@ impl<B: Backend> Memory<B> {
             begin_pass(b, pass, inputs)?;
         }
         let layout = begin_pass(b, &mut self.full, inputs)?;
+        self.history.iter_mut().try_for_each(|history| history.begin(b, &layout))?;
         if let Some(State { storage, slots, .. }) = &mut self.state {
             inputs.iter().for_each(|input| slots.begin(input.sequence, input.is_kept));
             b.prepare_state(storage, &layout)?;
@@ -90,7 +108,8 @@ impl<B: Backend> Memory<B> {
     }
 
     pub(crate) fn commit(&mut self, b: &mut B, sequence: usize, path: &[usize]) -> Result<()> {
-        self.passes().try_for_each(|pass| pass.cache.commit(b, sequence, path))?;
+        self.caches().try_for_each(|cache| cache.commit(b, sequence, path))?;
+        self.history.iter_mut().for_each(|history| history.commit(sequence, path));
         if let Some(State { storage, slots, .. }) = &mut self.state
             && slots.commit(sequence, path)
         {
@@ -110,7 +129,7 @@ impl<B: Backend> Memory<B> {
         if let Some(state) = &mut self.state {
             len = state.slots.truncate(sequence, len, self.full.cache.len(sequence));
         }
-        self.passes().fold(len, |len, pass| pass.cache.truncate(sequence, len))
+        self.caches().fold(len, |len, cache| cache.truncate(sequence, len))
     }
 
     pub(crate) fn fork(&mut self, b: &mut B, from: usize, to: usize) -> Result<()> {
@@ -119,20 +138,24 @@ impl<B: Backend> Memory<B> {
         if let Some(state) = self.state.as_mut().filter(|_| self.full.cache.len(from) > 0) {
             b.copy_state(&mut state.storage, from, to)?;
         }
-        self.passes().for_each(|pass| pass.cache.fork(from, to));
+        self.caches().for_each(|cache| cache.fork(from, to));
+        self.history.iter_mut().for_each(|history| history.fork(from, to));
         Ok(())
     }
 
     pub(crate) fn parts(&mut self) -> Vec<Part<'_, B>> {
         let passes = self.windowed.iter_mut().chain([&mut self.full]);
         passes
-            .map(|pass| Part::Pages { cache: &mut pass.cache, lag: 0 })
+            .flat_map(Pass::caches)
+            .map(|cache| Part::Pages { cache, lag: 0 })
             .chain(self.state.as_mut().map(|state| Part::State(&mut state.storage, state.shape)))
+            .chain(self.history.iter_mut().flat_map(History::parts))
             .collect()
     }
 
     pub(crate) fn cache_bytes(&self) -> usize {
-        self.windowed.iter().chain([&self.full]).map(|pass| pass.cache.bytes()).sum()
+        let history = self.history.as_ref().map(|history| &history.pass);
+        self.windowed.iter().chain(history).chain([&self.full]).map(Pass::bytes).sum()
     }
 }
 

@@ -1,83 +1,17 @@
 //! A loaded target: its weights, its cache and its one forward pass.
 
-use blockdraft_backend::{Backend, ImageSpan, Norm, Paged, Part};
+use blockdraft_backend::{Backend, Norm, Paged, Part};
 use blockdraft_formats::Checkpoint;
-use blockdraft_verify::{Shortlist, Tree};
 
 use crate::error::Result;
 use crate::memory::{Memory, Store};
-use crate::parts::{Layer, Names, Positions, Scratch, Weights};
-use crate::{LoadOptions, ModelConfig};
+use crate::ngrams::NGrams;
+use crate::parts::{Connection, Exit, Index, Layer, Names, Positions, Residual, Scratch, Weights};
+use crate::spec::Streams;
+use crate::{Input, LoadOptions, ModelConfig};
 
 /// The drafters that one pass can serve.
 const MOST_READERS: usize = 2;
-
-/// Which of a tree's nodes need logits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Logits {
-    /// None, as in the middle of a prompt.
-    None,
-    /// The last node.
-    Last,
-    /// Every node.
-    All,
-}
-
-/// One sequence's part in a pass.
-#[derive(Clone, Copy, Debug)]
-pub struct Input<'a> {
-    pub(crate) sequence: usize,
-    pub(crate) tree: &'a Tree,
-    pub(crate) logits: Logits,
-    pub(crate) is_kept: bool,
-    pub(crate) images: &'a [ImageSpan],
-    embeddings: &'a [(usize, &'a [f32])],
-    shortlist: Option<&'a Shortlist>,
-}
-
-impl<'a> Input<'a> {
-    /// Runs `tree` after what is committed of a sequence. The caller numbers sequences from 0.
-    pub fn new(sequence: usize, tree: &'a Tree, logits: Logits) -> Self {
-        Input {
-            sequence,
-            tree,
-            logits,
-            is_kept: false,
-            images: &[],
-            embeddings: &[],
-            shortlist: None,
-        }
-    }
-
-    /// The number of rows.
-    pub fn width(&self) -> usize {
-        self.tree.width()
-    }
-
-    /// Promises that the tree is a chain which will be committed whole, as a prompt is. Recurrent
-    /// layers then need no notes of it.
-    pub fn kept(self) -> Self {
-        Input { is_kept: true, ..self }
-    }
-
-    /// Lets a pass of this input alone leave out the logits of other tokens, as a drafter may.
-    pub fn with_shortlist(self, shortlist: Option<&'a Shortlist>) -> Self {
-        Input { shortlist, ..self }
-    }
-
-    /// Gives runs of nodes these rows, such as an image's, in place of their tokens' embeddings. Each
-    /// run comes with its first node. The rows enter the first layer as they are.
-    pub fn with_embeddings(self, embeddings: &'a [(usize, &'a [f32])]) -> Self {
-        Input { embeddings, ..self }
-    }
-
-    /// Says where the whole sequence has images, for a model that places their tokens in a grid. They
-    /// shift all that follows, so every later pass of the sequence needs them too.
-    pub fn with_images(self, images: &'a [ImageSpan]) -> Self {
-        Input { images, ..self }
-    }
-}
 
 /// What a drafter borrows from its target.
 #[non_exhaustive]
@@ -104,18 +38,20 @@ pub struct Model<B: Backend> {
     embedding: B::Matrix,
     embedding_norm: Option<Norm<B>>,
     layers: Vec<(Layer<B>, Store)>,
-    final_norm: Norm<B>,
+    /// Each with the layer that it comes before.
+    ngrams: Vec<(usize, NGrams<B>)>,
+    exit: Exit<B>,
     head: Option<B::Matrix>,
     positions: Positions<B>,
     memory: Memory<B>,
+    residual: Residual<B>,
     scratch: Scratch<B::Buffer>,
     buffers: Buffers<B::Buffer>,
 }
 
 #[derive(Default)]
 struct Buffers<Buffer> {
-    residual: Buffer,
-    normed: [Buffer; 2],
+    /// Tokens' rows before their norm, and later the rows that get logits.
     picked: Buffer,
     /// For each reader of hidden states.
     features: [Buffer; MOST_READERS],
@@ -132,7 +68,8 @@ impl<B: Backend> Model<B> {
         let mut positions = Positions::default();
 
         let embedding = weights.table(&names.embedding(spec.root), [*vocab, *hidden])?;
-        let mut layers = Vec::new();
+        let streams = spec.layers[0].stream_count();
+        let (mut layers, mut ngrams) = (Vec::new(), Vec::new());
         for (index, own) in spec.layers.iter().enumerate() {
             let names = names.layer(spec.root, index);
             let store = Store::of(own);
@@ -140,22 +77,38 @@ impl<B: Backend> Model<B> {
             let layer =
                 Layer::load(&mut weights, &mut positions, &names, &spec.shape, own, in_store)?;
             layers.push((layer, store));
+            if let Some(own) = &own.ngrams {
+                let (from, sizes) = ((&mut weights, checkpoint), (streams, *hidden));
+                ngrams.push((index, NGrams::load(from, &names, sizes, own, ngrams.len())?));
+            }
         }
-        let mut load_norm = |norm| weights.described_norm(&names.top(spec.root), norm, *hidden);
-        let final_norm = load_norm(spec.final_norm)?;
-        let embedding_norm = spec.embedding_norm.map(load_norm).transpose()?;
+        let top = names.top(spec.root);
+        let mut load_norm = |norm, len| weights.described_norm(&top, norm, len);
+        let final_norm = load_norm(spec.final_norm, streams * hidden)?;
+        let embedding_norm = spec.embedding_norm.map(|own| load_norm(own, *hidden)).transpose()?;
+        let connection = spec.layers[0].streams.map(|own| {
+            Connection::load(&mut weights, (&top, Streams::FINAL), (own, *hidden), false)
+        });
+        let exit = Exit::new(final_norm, connection.transpose()?);
+        let attentions = Vec::from_iter(spec.layers.iter().filter_map(|own| own.mixer.attention()));
+        let index = attentions
+            .first()
+            .map(|own| Index::load(&mut weights, own, attentions.len(), options.kv));
+        let index = index.transpose()?.flatten();
         let load_head = || weights.table(spec.head, [*vocab, *hidden]);
         let head = config.has_own_head(checkpoint).then(load_head).transpose()?;
         let weight_bytes =
             weights.finish(|name| name == spec.head || config.is_loaded_apart(checkpoint, name))?;
         Ok(Model {
-            memory: Memory::new(b, spec, options.kv)?,
+            memory: Memory::new(b, spec, options.kv, index)?,
             config,
             weight_bytes,
             embedding,
             embedding_norm,
             layers,
-            final_norm,
+            ngrams,
+            exit,
+            residual: Residual::new(streams),
             head,
             positions,
             scratch: Scratch::default(),
@@ -182,7 +135,8 @@ impl<B: Backend> Model<B> {
     /// in order. Nothing is kept until [`commit`](Self::commit).
     ///
     /// The hidden states after the layers in `taps` become the [`Target::features`]. Those of the
-    /// last layer are taken after the final norm.
+    /// last layer are taken after the final norm, and those of several streams are their mean. The tap
+    /// after the last, which must stand alone, gives all streams as the last layer leaves them.
     pub fn forward(
         &mut self,
         b: &mut B,
@@ -201,7 +155,7 @@ impl<B: Backend> Model<B> {
     ) -> Result<&B::Buffer> {
         assert!(
             readers.len() <= MOST_READERS
-                && readers.iter().copied().flatten().all(|&tap| tap < self.layers.len()),
+                && readers.iter().copied().flatten().all(|&tap| tap <= self.layers.len()),
             "taps {readers:?} of {} layers",
             self.layers.len()
         );
@@ -209,39 +163,52 @@ impl<B: Backend> Model<B> {
         let layout = self.memory.begin(b, inputs)?;
         let batch = &self.memory.full.batch;
         self.positions.begin(b, &layout, batch)?;
-        let Buffers { residual, normed, picked, features, logits } = &mut self.buffers;
-        let scale = self.config.spec.embedding_scale;
-        match &self.embedding_norm {
-            Some(norm) => {
-                b.embed(&mut normed[0], &self.embedding, scale, batch)?;
-                b.rms_norm(residual, &normed[0], norm)?;
-            }
-            None => b.embed(residual, &self.embedding, scale, batch)?,
+        for (_, ngrams) in &mut self.ngrams {
+            ngrams.fetch(b, self.memory.history.as_ref().expect("n-grams have a history"))?;
         }
-        replace_embeddings(b, residual, inputs, self.config.hidden)?;
-        b.rms_norm(&mut normed[0], residual, &self.layers[0].0.norms[0])?;
-        for (index, (layer, store)) in self.layers.iter().enumerate() {
-            let memory = self.memory.for_layer(*store);
-            let next = self.layers.get(index + 1).map(|(next, _)| &next.norms[0]);
-            layer.forward(
-                b,
-                (residual, normed),
-                next,
-                memory,
-                &self.positions,
-                &mut self.scratch,
-            )?;
-            if next.is_none() {
-                b.rms_norm(&mut normed[0], residual, &self.final_norm)?;
+        let Buffers { picked, features, logits } = &mut self.buffers;
+        let (residual, scale) = (&mut self.residual, self.config.spec.embedding_scale);
+        residual.start(b, |b, out| {
+            match &self.embedding_norm {
+                Some(norm) => {
+                    b.embed(picked, &self.embedding, scale, batch)?;
+                    b.rms_norm(out, picked, norm)?;
+                }
+                None => b.embed(out, &self.embedding, scale, batch)?,
             }
-            let states = if next.is_none() { &normed[0] } else { &*residual };
+            replace_embeddings(b, out, inputs, self.config.hidden)
+        })?;
+        let mut tap = |b: &mut B, states: &B::Buffer, index: usize| -> Result<()> {
             for (features, taps) in features.iter_mut().zip(readers) {
                 for part in (0..taps.len()).filter(|&part| taps[part] == index) {
                     b.copy_columns(features, states, part, taps.len())?;
                 }
             }
+            Ok(())
+        };
+
+        for (index, (layer, store)) in self.layers.iter().enumerate() {
+            let ngrams = self.ngrams.iter_mut().find(|(before, _)| *before == index);
+            let is_normed = index > 0 && ngrams.is_none();
+            if let Some(((_, ngrams), history)) = ngrams.zip(self.memory.history.as_mut()) {
+                ngrams.add_to(b, &mut residual.values, history)?;
+            }
+            if !is_normed {
+                residual.norm(b, &layer.norms[0])?;
+            }
+            let memory = self.memory.for_layer(*store);
+            let next = self.layers.get(index + 1).map(|(next, _)| &next.norms[0]);
+            let norm = next.or(self.exit.early_norm());
+            layer.forward(b, residual, norm, memory, &self.positions, &mut self.scratch)?;
+            if next.is_some() && readers.iter().any(|taps| taps.contains(&index)) {
+                let states = residual.mean(b)?;
+                tap(b, states, index)?;
+            }
         }
-        b.pick_rows(picked, &normed[0], &self.memory.full.batch)?;
+        tap(b, &residual.values, self.layers.len())?;
+        let states = self.exit.states(b, residual)?;
+        tap(b, states, self.layers.len() - 1)?;
+        b.pick_rows(picked, states, &self.memory.full.batch)?;
         let shortlist = if let [only] = inputs { only.shortlist } else { None };
         b.project_head(logits, picked, self.head.as_ref().unwrap_or(&self.embedding), shortlist)?;
         if let Some((scale, cap)) = self.config.logit_scaling() {

@@ -61,7 +61,7 @@ fn an_architecture_is_named_only_in_its_own_folder() {
 
 #[test]
 fn the_scan_knows_every_architecture() {
-    const SHARED: [&str; 4] = ["mixture", "mod", "pattern", "settings"];
+    const SHARED: [&str; 5] = ["hybrid", "mixture", "mod", "pattern", "settings"];
     for file in entries(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/architectures")) {
         let stem = file.file_stem().unwrap().to_str().unwrap();
         let is_found = !mentions(&format!("if kind == {stem:?} {{}}")).is_empty();

@@ -4,7 +4,8 @@ use blockdraft_kv::{Move, PAGE_LEN};
 use blockdraft_quant::{Encoded, Format};
 use half::f16;
 
-use super::math::dot;
+use super::Buffer;
+use super::math::{dot, sigmoid};
 use crate::{KvFormat, KvShape, Mask, Segment};
 
 /// One position's keys and values in one layer, already rounded.
@@ -39,12 +40,36 @@ impl Kv {
         self.slots[slot][layer] = Entry { keys: round(keys), values: round(values) };
     }
 
+    pub(super) fn store_row(&mut self, slot: usize, layer: usize, row: &[f32]) {
+        assert_eq!(Some(row.len()), self.shape.trail_columns, "a row of a trail");
+        self.slots[slot][layer].keys = round_head(row, self.shape.format);
+    }
+
+    pub(super) fn row(&self, slot: usize, layer: usize) -> &[f32] {
+        &self.slots[slot][layer].keys
+    }
+
     pub(super) fn move_slot(&mut self, copy: Move) {
         self.slots[copy.to] = self.slots[copy.from].clone();
     }
 
-    /// One row of queries, attending to these slots.
-    pub(super) fn attend(&self, queries: &[f32], slots: &[usize], layer: usize) -> Vec<f32> {
+    /// Each row of queries, attending to its slots.
+    pub(super) fn attend_rows(
+        &self,
+        (queries, gates): (&Buffer, Option<&Buffer>),
+        slots: impl Iterator<Item = Vec<usize>>,
+        layer: usize,
+    ) -> Buffer {
+        let rows =
+            queries.rows.iter().zip(slots).map(|(row, slots)| self.attend(row, &slots, layer));
+        let mut out = Buffer::from_rows(rows, queries.columns);
+        if let Some(gates) = gates {
+            out.combine(gates, |value, gate| value * sigmoid(gate));
+        }
+        out
+    }
+
+    fn attend(&self, queries: &[f32], slots: &[usize], layer: usize) -> Vec<f32> {
         let head_dim = self.shape.head_dim;
         let group = queries.len() / head_dim / self.shape.heads;
         let entries = Vec::from_iter(slots.iter().map(|&slot| &self.slots[slot][layer]));

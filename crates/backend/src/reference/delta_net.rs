@@ -115,7 +115,8 @@ impl Memory {
             }
             let normed = rms_norm(&recalled, &weights.norm);
             let gated = normed.iter().zip(&gates[head * value_dim..]);
-            output.extend(gated.map(|(value, &gate)| value * silu(gate)));
+            let open = if shape.has_sigmoid_gate { sigmoid } else { silu };
+            output.extend(gated.map(|(value, &gate)| value * open(gate)));
         }
         output
     }

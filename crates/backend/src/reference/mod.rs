@@ -12,6 +12,8 @@ pub(crate) mod math;
 mod matrix;
 mod noise;
 mod rows;
+mod sparse;
+pub(crate) mod streams;
 mod walk;
 
 use blockdraft_kv::Move;
@@ -21,11 +23,11 @@ use blockdraft_verify::{Lattice, Sampler, Step, Tree};
 use self::attention::{Kv, visible_slots};
 pub(crate) use self::buffer::Buffer;
 use self::delta_net::State;
-use self::math::{dot, rms_norm, sigmoid, silu};
+use self::math::{dot, rms_norm, silu};
 use self::matrix::{multiply, row_of};
 use crate::{
-    Activation, Backend, Convolution, DeltaNet, KvShape, Layout, Mask, Mixture, Norm, Result,
-    Rotation, Selector, StateShape,
+    Activation, Backend, Convolution, DeltaNet, KvShape, Layout, Mask, Mix, Mixture, NGramGate,
+    Norm, Result, Rotation, Selector, Sparsity, StateShape,
 };
 
 /// A slow scalar backend. It decodes quantized weights, and never rounds the inputs to them.
@@ -175,6 +177,40 @@ impl Backend for Reference {
         })
     }
 
+    fn norm_streams(
+        &mut self,
+        out: &mut Buffer,
+        x: &Buffer,
+        streams: usize,
+        norm: &Norm<Self>,
+    ) -> Result<()> {
+        *out = x.map_rows(|row| streams::normed(row, norm, streams));
+        Ok(())
+    }
+
+    fn mix_streams(
+        &mut self,
+        out: &mut Buffer,
+        x: &Buffer,
+        streams: usize,
+        mix: Mix<'_, Self>,
+    ) -> Result<()> {
+        *out = streams::mix(x, streams, mix);
+        Ok(())
+    }
+
+    fn add_ngrams(
+        &mut self,
+        sum: &mut Buffer,
+        keys_values: [&Buffer; 2],
+        weights: &NGramGate<Self>,
+        trail_layer: (&mut Kv, usize),
+        batch: &Layout,
+    ) -> Result<()> {
+        streams::add_ngrams(sum, keys_values, weights, trail_layer, batch);
+        Ok(())
+    }
+
     fn rope_angles(
         &mut self,
         out: &mut Buffer,
@@ -230,13 +266,52 @@ impl Backend for Reference {
         mask: Mask,
         batch: &Layout,
     ) -> Result<()> {
-        let rows = batch.nodes().zip(&queries.rows).map(|((segment, node), queries)| {
-            kv.attend(queries, &visible_slots(segment, node, mask), layer)
-        });
-        *out = Buffer::from_rows(rows, queries.columns);
-        if let Some(gates) = gates {
-            out.combine(gates, |value, gate| value * sigmoid(gate));
-        }
+        let slots = batch.nodes().map(|(segment, node)| visible_slots(segment, node, mask));
+        *out = kv.attend_rows((queries, gates), slots, layer);
+        Ok(())
+    }
+
+    fn store_groups(
+        &mut self,
+        trail_layer: (&mut Kv, usize),
+        keys: (&Buffer, &Norm<Self>),
+        angles: &Buffer,
+        sparsity: Sparsity,
+        batch: &Layout,
+    ) -> Result<()> {
+        sparse::store_groups(trail_layer, keys, angles, sparsity, batch);
+        Ok(())
+    }
+
+    fn choose_groups(
+        &mut self,
+        out: &mut Buffer,
+        queries: &Buffer,
+        trail_layer: (&Kv, usize),
+        sparsity: Sparsity,
+        batch: &Layout,
+    ) -> Result<()> {
+        let rows = batch
+            .nodes()
+            .zip(&queries.rows)
+            .map(|(node, queries)| sparse::choose_groups(queries, trail_layer, sparsity, node));
+        *out = Buffer::from_rows(rows, sparsity.most_groups);
+        Ok(())
+    }
+
+    fn attend_chosen(
+        &mut self,
+        out: &mut Buffer,
+        (queries, gates): (&Buffer, Option<&Buffer>),
+        (kv, layer): (&Kv, usize),
+        (chosen, sparsity): (&Buffer, Sparsity),
+        batch: &Layout,
+    ) -> Result<()> {
+        let slots = batch
+            .nodes()
+            .zip(&chosen.rows)
+            .map(|(node, chosen)| sparse::visible_slots(chosen, sparsity, node));
+        *out = kv.attend_rows((queries, gates), slots, layer);
         Ok(())
     }
 

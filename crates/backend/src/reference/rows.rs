@@ -1,6 +1,6 @@
 //! Operations along rows.
 
-use super::math::rms_norm;
+use super::math::{rms_norm, silu};
 use super::{Buffer, Reference};
 use crate::{Activation, Convolution, Layout, Norm, Rotation};
 
@@ -15,6 +15,7 @@ pub(super) fn add_bias(x: &[f32], bias: &[f32], activation: Activation) -> Vec<f
     let activate = |x: f32| match activation {
         Activation::Identity => x,
         Activation::Gelu => x * ((1.0 + libm::erff(x * std::f32::consts::FRAC_1_SQRT_2)) / 2.0),
+        Activation::Silu => silu(x),
         Activation::GeluTanh => {
             let inner = (2.0 / std::f32::consts::PI).sqrt() * (x + 0.044_715 * x.powi(3));
             x * ((1.0 + inner.tanh()) / 2.0)

@@ -19,6 +19,7 @@ use crate::cache::Side;
 
 /// A weight of 1 as an integer. A whole chunk of them fits in 31 bits.
 const UNIT: f32 = ((1 << 30) / CHUNK) as f32;
+const _: () = assert!(CHUNK == u128::BITS as usize && PAGE_LEN == u32::BITS as usize);
 const TILES_PER_PAGE: usize = PAGE_LEN / LANES;
 /// More queries than this repay widening a plane once for all of them.
 const MOST_DIRECT_QUERIES: usize = 12;
@@ -54,6 +55,17 @@ impl Attention<'_> {
         let (kv, sharers, partial_len) = (self.kv, self.sharers(), self.partial_len());
         let (head_dim, count) = (kv.shape.head_dim, nodes.len() * sharers);
         let positions = chunk * CHUNK..(chunk + 1) * CHUNK;
+        let wanted =
+            nodes.clone().fold(0, |all, node| all | self.chosen_in(segment, node, &positions));
+        if wanted == 0 {
+            let partials = partials.chunks_mut(partial_len).take(count);
+            return partials.for_each(|partial| weigh(s, &mut [], &[], partial));
+        }
+        // A page of nodes holds other positions than its place suggests.
+        let is_read = |page: &usize| {
+            positions.start + (page + 1) * PAGE_LEN > segment.committed
+                || (wanted >> (page * PAGE_LEN)) as u32 != 0
+        };
         let entries = self.entries(segment, nodes.end, &positions);
         let pages = &segment.pages[entries.start / PAGE_LEN..entries.end.div_ceil(PAGE_LEN)];
         let tiles = entries.len().div_ceil(LANES);
@@ -80,7 +92,7 @@ impl Attention<'_> {
         let (plane, scores) =
             (at_least(plane, TILES_PER_PAGE * head_dim), at_least(scores, count * tiles));
         scores.fill([0.0; LANES]);
-        for page in 0..pages.len() {
+        for page in (0..pages.len()).filter(is_read) {
             let (stored, next, first) = (plane_at(page), plane_at(page + 1), page * TILES_PER_PAGE);
             let len = TILES_PER_PAGE.min(tiles - first) * head_dim;
             let (sums, x) = ((&mut scores[first..], tiles), (&*queries, head_dim));
@@ -106,7 +118,7 @@ impl Attention<'_> {
             }
         }
 
-        for page in 0..pages.len() {
+        for page in (0..pages.len()).filter(is_read) {
             let (stored, next) = (plane_at(pages.len() + page), plane_at(pages.len() + page + 1));
             // Slots past the last entry may hold anything, and 0 times NaN is NaN.
             let used = PAGE_LEN.min(entries.len() - page * PAGE_LEN);
@@ -129,6 +141,21 @@ impl Attention<'_> {
         positions.start..last.map_or(positions.end, |node| segment.committed + node + 1)
     }
 
+    /// A bit for each of a chunk's positions, which is clear if a node's choice of groups hides it.
+    fn chosen_in(&self, segment: &Segment, node: usize, positions: &Range<usize>) -> u128 {
+        let Some((chosen, sparsity)) = self.chosen else { return u128::MAX };
+        let position = segment.position(node);
+        let groups = sparsity.chosen(chosen.row(segment.first_row + node), position);
+        let span = |group: &f32| sparsity.positions(*group as usize);
+        let first = groups.partition_point(|group| span(group).end <= positions.start);
+        let spans = groups[first..].iter().map(span).take_while(|own| own.start < positions.end);
+        let unfinished = sparsity.positions(sparsity.whole_groups(position)).start..position + 1;
+        let from = |own: usize| {
+            u128::MAX.unbounded_shl(own.saturating_sub(positions.start).min(CHUNK) as u32)
+        };
+        spans.chain([unfinished]).fold(0, |bits, own| bits | from(own.start) & !from(own.end))
+    }
+
     /// For each entry from the chunk's first: infinity if `node` sees it here, else minus infinity.
     #[inline(always)]
     fn mark_visible(
@@ -145,11 +172,17 @@ impl Attention<'_> {
         if !committed.is_empty() {
             limits[committed.start - positions.start..][..committed.len()].fill(f32::INFINITY);
         }
+        let chosen = self.chosen_in(segment, node, positions);
+        let is_chosen = |position: usize| chosen >> (position - positions.start) & 1 == 1;
+        if chosen != u128::MAX {
+            for hidden in committed.filter(|&position| !is_chosen(position)) {
+                limits[hidden - positions.start] = f32::NEG_INFINITY;
+            }
+        }
+        let is_seen = |position: usize| visible.contains(&position) && is_chosen(position);
         if visible.end > segment.committed {
             let deepest = if self.mask.causal { node } else { segment.tree.width() - 1 };
-            for seen in
-                segment.lineage(deepest).filter(|&seen| visible.contains(&segment.position(seen)))
-            {
+            for seen in segment.lineage(deepest).filter(|&seen| is_seen(segment.position(seen))) {
                 limits[segment.committed + seen - positions.start] = f32::INFINITY;
             }
         }

@@ -7,7 +7,7 @@ mod chunk;
 
 use std::ops::Range;
 
-use blockdraft_backend::{Layout, Mask, Segment};
+use blockdraft_backend::{Layout, Mask, Segment, Sparsity};
 use blockdraft_parallel::{Disjoint, Floats, Isa, LANES, Simd, ThreadPool, exp, vectorize};
 
 use crate::buffer::Buffer;
@@ -27,6 +27,8 @@ pub(crate) struct Attention<'a> {
     pub(crate) kv: &'a Kv,
     pub(crate) layer: usize,
     pub(crate) mask: Mask,
+    /// Each row's groups, if it sees only some.
+    pub(crate) chosen: Option<(&'a Buffer, Sparsity)>,
 }
 
 /// Some rows of one sequence.

@@ -24,6 +24,7 @@ pub const MERGE_SHARED_BYTES: u32 = 8192;
 pub const F32_SPLITS: u32 = 8;
 pub const MOST_CHUNKS: u32 = 512;
 pub const ROUTE_THREADS: u32 = 1024;
+pub const CHOOSE_THREADS: u32 = 1024;
 pub const MOST_TAPS: u32 = 4;
 pub const DELTA_COLUMNS: u32 = 16;
 pub const DELTA_SHARED_BYTES: u32 = 17664;
@@ -38,6 +39,7 @@ pub const ORDER_BESIDE: u32 = 2;
 pub const THEN_NOTHING: u32 = 0;
 pub const THEN_GELU: u32 = 1;
 pub const THEN_GELU_TANH: u32 = 2;
+pub const THEN_SILU: u32 = 3;
 pub const KV_F32: u32 = 0;
 pub const KV_F16: u32 = 1;
 pub const KV_Q8_0: u32 = 2;
@@ -354,16 +356,20 @@ pub struct MixArgs {
     pub results: ::core::ffi::c_ulonglong,
     pub shared: ::core::ffi::c_ulonglong,
     pub next: NormStart,
+    pub adds: ::core::ffi::c_int,
+    pub unused: ::core::ffi::c_int,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of MixArgs"][::core::mem::size_of::<MixArgs>() - 112usize];
+    ["Size of MixArgs"][::core::mem::size_of::<MixArgs>() - 120usize];
     ["Alignment of MixArgs"][::core::mem::align_of::<MixArgs>() - 8usize];
     ["Offset of field: MixArgs::routing"][::core::mem::offset_of!(MixArgs, routing) - 0usize];
     ["Offset of field: MixArgs::sum"][::core::mem::offset_of!(MixArgs, sum) - 32usize];
     ["Offset of field: MixArgs::results"][::core::mem::offset_of!(MixArgs, results) - 56usize];
     ["Offset of field: MixArgs::shared"][::core::mem::offset_of!(MixArgs, shared) - 64usize];
     ["Offset of field: MixArgs::next"][::core::mem::offset_of!(MixArgs, next) - 72usize];
+    ["Offset of field: MixArgs::adds"][::core::mem::offset_of!(MixArgs, adds) - 112usize];
+    ["Offset of field: MixArgs::unused"][::core::mem::offset_of!(MixArgs, unused) - 116usize];
 };
 #[repr(C)]
 #[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
@@ -664,6 +670,7 @@ pub struct AttendArgs {
     pub kv: KvLayer,
     pub queries: ::core::ffi::c_ulonglong,
     pub gates: ::core::ffi::c_ulonglong,
+    pub chosen: ::core::ffi::c_ulonglong,
     pub sums: ::core::ffi::c_ulonglong,
     pub totals: ::core::ffi::c_ulonglong,
     pub out: Rows,
@@ -678,38 +685,201 @@ pub struct AttendArgs {
     pub first_segment: ::core::ffi::c_int,
     pub run_queries: ::core::ffi::c_int,
     pub stages: ::core::ffi::c_int,
+    pub group_len: ::core::ffi::c_int,
+    pub most_groups: ::core::ffi::c_int,
     pub unused: ::core::ffi::c_int,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of AttendArgs"][::core::mem::size_of::<AttendArgs>() - 152usize];
+    ["Size of AttendArgs"][::core::mem::size_of::<AttendArgs>() - 168usize];
     ["Alignment of AttendArgs"][::core::mem::align_of::<AttendArgs>() - 8usize];
     ["Offset of field: AttendArgs::tables"][::core::mem::offset_of!(AttendArgs, tables) - 0usize];
     ["Offset of field: AttendArgs::kv"][::core::mem::offset_of!(AttendArgs, kv) - 24usize];
     ["Offset of field: AttendArgs::queries"]
         [::core::mem::offset_of!(AttendArgs, queries) - 48usize];
     ["Offset of field: AttendArgs::gates"][::core::mem::offset_of!(AttendArgs, gates) - 56usize];
-    ["Offset of field: AttendArgs::sums"][::core::mem::offset_of!(AttendArgs, sums) - 64usize];
-    ["Offset of field: AttendArgs::totals"][::core::mem::offset_of!(AttendArgs, totals) - 72usize];
-    ["Offset of field: AttendArgs::out"][::core::mem::offset_of!(AttendArgs, out) - 80usize];
-    ["Offset of field: AttendArgs::heads"][::core::mem::offset_of!(AttendArgs, heads) - 104usize];
-    ["Offset of field: AttendArgs::causal"][::core::mem::offset_of!(AttendArgs, causal) - 108usize];
-    ["Offset of field: AttendArgs::window"][::core::mem::offset_of!(AttendArgs, window) - 112usize];
-    ["Offset of field: AttendArgs::splits"][::core::mem::offset_of!(AttendArgs, splits) - 116usize];
+    ["Offset of field: AttendArgs::chosen"][::core::mem::offset_of!(AttendArgs, chosen) - 64usize];
+    ["Offset of field: AttendArgs::sums"][::core::mem::offset_of!(AttendArgs, sums) - 72usize];
+    ["Offset of field: AttendArgs::totals"][::core::mem::offset_of!(AttendArgs, totals) - 80usize];
+    ["Offset of field: AttendArgs::out"][::core::mem::offset_of!(AttendArgs, out) - 88usize];
+    ["Offset of field: AttendArgs::heads"][::core::mem::offset_of!(AttendArgs, heads) - 112usize];
+    ["Offset of field: AttendArgs::causal"][::core::mem::offset_of!(AttendArgs, causal) - 116usize];
+    ["Offset of field: AttendArgs::window"][::core::mem::offset_of!(AttendArgs, window) - 120usize];
+    ["Offset of field: AttendArgs::splits"][::core::mem::offset_of!(AttendArgs, splits) - 124usize];
     ["Offset of field: AttendArgs::partials"]
-        [::core::mem::offset_of!(AttendArgs, partials) - 120usize];
+        [::core::mem::offset_of!(AttendArgs, partials) - 128usize];
     ["Offset of field: AttendArgs::padded_dim"]
-        [::core::mem::offset_of!(AttendArgs, padded_dim) - 124usize];
+        [::core::mem::offset_of!(AttendArgs, padded_dim) - 132usize];
     ["Offset of field: AttendArgs::first_row"]
-        [::core::mem::offset_of!(AttendArgs, first_row) - 128usize];
+        [::core::mem::offset_of!(AttendArgs, first_row) - 136usize];
     ["Offset of field: AttendArgs::end_row"]
-        [::core::mem::offset_of!(AttendArgs, end_row) - 132usize];
+        [::core::mem::offset_of!(AttendArgs, end_row) - 140usize];
     ["Offset of field: AttendArgs::first_segment"]
-        [::core::mem::offset_of!(AttendArgs, first_segment) - 136usize];
+        [::core::mem::offset_of!(AttendArgs, first_segment) - 144usize];
     ["Offset of field: AttendArgs::run_queries"]
-        [::core::mem::offset_of!(AttendArgs, run_queries) - 140usize];
-    ["Offset of field: AttendArgs::stages"][::core::mem::offset_of!(AttendArgs, stages) - 144usize];
-    ["Offset of field: AttendArgs::unused"][::core::mem::offset_of!(AttendArgs, unused) - 148usize];
+        [::core::mem::offset_of!(AttendArgs, run_queries) - 148usize];
+    ["Offset of field: AttendArgs::stages"][::core::mem::offset_of!(AttendArgs, stages) - 152usize];
+    ["Offset of field: AttendArgs::group_len"]
+        [::core::mem::offset_of!(AttendArgs, group_len) - 156usize];
+    ["Offset of field: AttendArgs::most_groups"]
+        [::core::mem::offset_of!(AttendArgs, most_groups) - 160usize];
+    ["Offset of field: AttendArgs::unused"][::core::mem::offset_of!(AttendArgs, unused) - 164usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct GroupsArgs {
+    pub tables: Tables,
+    pub trail: KvLayer,
+    pub keys: ::core::ffi::c_ulonglong,
+    pub gain: ::core::ffi::c_ulonglong,
+    pub angles: ::core::ffi::c_ulonglong,
+    pub epsilon: f32,
+    pub key_len: ::core::ffi::c_int,
+    pub pairs: ::core::ffi::c_int,
+    pub group_len: ::core::ffi::c_int,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of GroupsArgs"][::core::mem::size_of::<GroupsArgs>() - 88usize];
+    ["Alignment of GroupsArgs"][::core::mem::align_of::<GroupsArgs>() - 8usize];
+    ["Offset of field: GroupsArgs::tables"][::core::mem::offset_of!(GroupsArgs, tables) - 0usize];
+    ["Offset of field: GroupsArgs::trail"][::core::mem::offset_of!(GroupsArgs, trail) - 24usize];
+    ["Offset of field: GroupsArgs::keys"][::core::mem::offset_of!(GroupsArgs, keys) - 48usize];
+    ["Offset of field: GroupsArgs::gain"][::core::mem::offset_of!(GroupsArgs, gain) - 56usize];
+    ["Offset of field: GroupsArgs::angles"][::core::mem::offset_of!(GroupsArgs, angles) - 64usize];
+    ["Offset of field: GroupsArgs::epsilon"]
+        [::core::mem::offset_of!(GroupsArgs, epsilon) - 72usize];
+    ["Offset of field: GroupsArgs::key_len"]
+        [::core::mem::offset_of!(GroupsArgs, key_len) - 76usize];
+    ["Offset of field: GroupsArgs::pairs"][::core::mem::offset_of!(GroupsArgs, pairs) - 80usize];
+    ["Offset of field: GroupsArgs::group_len"]
+        [::core::mem::offset_of!(GroupsArgs, group_len) - 84usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct ChooseArgs {
+    pub tables: Tables,
+    pub trail: KvLayer,
+    pub queries: ::core::ffi::c_ulonglong,
+    pub scores: ::core::ffi::c_ulonglong,
+    pub out: ::core::ffi::c_ulonglong,
+    pub heads: ::core::ffi::c_int,
+    pub key_len: ::core::ffi::c_int,
+    pub group_len: ::core::ffi::c_int,
+    pub most_groups: ::core::ffi::c_int,
+    pub score_stride: ::core::ffi::c_int,
+    pub first_row: ::core::ffi::c_int,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of ChooseArgs"][::core::mem::size_of::<ChooseArgs>() - 96usize];
+    ["Alignment of ChooseArgs"][::core::mem::align_of::<ChooseArgs>() - 8usize];
+    ["Offset of field: ChooseArgs::tables"][::core::mem::offset_of!(ChooseArgs, tables) - 0usize];
+    ["Offset of field: ChooseArgs::trail"][::core::mem::offset_of!(ChooseArgs, trail) - 24usize];
+    ["Offset of field: ChooseArgs::queries"]
+        [::core::mem::offset_of!(ChooseArgs, queries) - 48usize];
+    ["Offset of field: ChooseArgs::scores"][::core::mem::offset_of!(ChooseArgs, scores) - 56usize];
+    ["Offset of field: ChooseArgs::out"][::core::mem::offset_of!(ChooseArgs, out) - 64usize];
+    ["Offset of field: ChooseArgs::heads"][::core::mem::offset_of!(ChooseArgs, heads) - 72usize];
+    ["Offset of field: ChooseArgs::key_len"]
+        [::core::mem::offset_of!(ChooseArgs, key_len) - 76usize];
+    ["Offset of field: ChooseArgs::group_len"]
+        [::core::mem::offset_of!(ChooseArgs, group_len) - 80usize];
+    ["Offset of field: ChooseArgs::most_groups"]
+        [::core::mem::offset_of!(ChooseArgs, most_groups) - 84usize];
+    ["Offset of field: ChooseArgs::score_stride"]
+        [::core::mem::offset_of!(ChooseArgs, score_stride) - 88usize];
+    ["Offset of field: ChooseArgs::first_row"]
+        [::core::mem::offset_of!(ChooseArgs, first_row) - 92usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct StreamsArgs {
+    pub out: Rows,
+    pub x: ::core::ffi::c_ulonglong,
+    pub branch: ::core::ffi::c_ulonglong,
+    pub weights: ::core::ffi::c_ulonglong,
+    pub gain: ::core::ffi::c_ulonglong,
+    pub epsilon: f32,
+    pub unused: ::core::ffi::c_int,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of StreamsArgs"][::core::mem::size_of::<StreamsArgs>() - 64usize];
+    ["Alignment of StreamsArgs"][::core::mem::align_of::<StreamsArgs>() - 8usize];
+    ["Offset of field: StreamsArgs::out"][::core::mem::offset_of!(StreamsArgs, out) - 0usize];
+    ["Offset of field: StreamsArgs::x"][::core::mem::offset_of!(StreamsArgs, x) - 24usize];
+    ["Offset of field: StreamsArgs::branch"]
+        [::core::mem::offset_of!(StreamsArgs, branch) - 32usize];
+    ["Offset of field: StreamsArgs::weights"]
+        [::core::mem::offset_of!(StreamsArgs, weights) - 40usize];
+    ["Offset of field: StreamsArgs::gain"][::core::mem::offset_of!(StreamsArgs, gain) - 48usize];
+    ["Offset of field: StreamsArgs::epsilon"]
+        [::core::mem::offset_of!(StreamsArgs, epsilon) - 56usize];
+    ["Offset of field: StreamsArgs::unused"]
+        [::core::mem::offset_of!(StreamsArgs, unused) - 60usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct MixStreamsArgs {
+    pub out: Rows,
+    pub x: ::core::ffi::c_ulonglong,
+    pub gates: ::core::ffi::c_ulonglong,
+    pub streams: ::core::ffi::c_int,
+    pub first: ::core::ffi::c_int,
+    pub end: ::core::ffi::c_int,
+    pub unused: ::core::ffi::c_int,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of MixStreamsArgs"][::core::mem::size_of::<MixStreamsArgs>() - 56usize];
+    ["Alignment of MixStreamsArgs"][::core::mem::align_of::<MixStreamsArgs>() - 8usize];
+    ["Offset of field: MixStreamsArgs::out"][::core::mem::offset_of!(MixStreamsArgs, out) - 0usize];
+    ["Offset of field: MixStreamsArgs::x"][::core::mem::offset_of!(MixStreamsArgs, x) - 24usize];
+    ["Offset of field: MixStreamsArgs::gates"]
+        [::core::mem::offset_of!(MixStreamsArgs, gates) - 32usize];
+    ["Offset of field: MixStreamsArgs::streams"]
+        [::core::mem::offset_of!(MixStreamsArgs, streams) - 40usize];
+    ["Offset of field: MixStreamsArgs::first"]
+        [::core::mem::offset_of!(MixStreamsArgs, first) - 44usize];
+    ["Offset of field: MixStreamsArgs::end"]
+        [::core::mem::offset_of!(MixStreamsArgs, end) - 48usize];
+    ["Offset of field: MixStreamsArgs::unused"]
+        [::core::mem::offset_of!(MixStreamsArgs, unused) - 52usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct NGramArgs {
+    pub tables: Tables,
+    pub trail: KvLayer,
+    pub x: ::core::ffi::c_ulonglong,
+    pub keys: ::core::ffi::c_ulonglong,
+    pub values: ::core::ffi::c_ulonglong,
+    pub gains: [::core::ffi::c_ulonglong; 3usize],
+    pub convolution: ::core::ffi::c_ulonglong,
+    pub epsilons: [f32; 3usize],
+    pub columns: ::core::ffi::c_int,
+    pub taps: ::core::ffi::c_int,
+    pub dilation: ::core::ffi::c_int,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of NGramArgs"][::core::mem::size_of::<NGramArgs>() - 128usize];
+    ["Alignment of NGramArgs"][::core::mem::align_of::<NGramArgs>() - 8usize];
+    ["Offset of field: NGramArgs::tables"][::core::mem::offset_of!(NGramArgs, tables) - 0usize];
+    ["Offset of field: NGramArgs::trail"][::core::mem::offset_of!(NGramArgs, trail) - 24usize];
+    ["Offset of field: NGramArgs::x"][::core::mem::offset_of!(NGramArgs, x) - 48usize];
+    ["Offset of field: NGramArgs::keys"][::core::mem::offset_of!(NGramArgs, keys) - 56usize];
+    ["Offset of field: NGramArgs::values"][::core::mem::offset_of!(NGramArgs, values) - 64usize];
+    ["Offset of field: NGramArgs::gains"][::core::mem::offset_of!(NGramArgs, gains) - 72usize];
+    ["Offset of field: NGramArgs::convolution"]
+        [::core::mem::offset_of!(NGramArgs, convolution) - 96usize];
+    ["Offset of field: NGramArgs::epsilons"]
+        [::core::mem::offset_of!(NGramArgs, epsilons) - 104usize];
+    ["Offset of field: NGramArgs::columns"][::core::mem::offset_of!(NGramArgs, columns) - 116usize];
+    ["Offset of field: NGramArgs::taps"][::core::mem::offset_of!(NGramArgs, taps) - 120usize];
+    ["Offset of field: NGramArgs::dilation"]
+        [::core::mem::offset_of!(NGramArgs, dilation) - 124usize];
 };
 #[repr(C)]
 #[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
@@ -723,7 +893,7 @@ pub struct DeltaShape {
     pub channels: ::core::ffi::c_int,
     pub state_len: ::core::ffi::c_int,
     pub note_len: ::core::ffi::c_int,
-    pub unused: ::core::ffi::c_int,
+    pub has_sigmoid_gate: ::core::ffi::c_int,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
@@ -745,7 +915,8 @@ const _: () = {
         [::core::mem::offset_of!(DeltaShape, state_len) - 28usize];
     ["Offset of field: DeltaShape::note_len"]
         [::core::mem::offset_of!(DeltaShape, note_len) - 32usize];
-    ["Offset of field: DeltaShape::unused"][::core::mem::offset_of!(DeltaShape, unused) - 36usize];
+    ["Offset of field: DeltaShape::has_sigmoid_gate"]
+        [::core::mem::offset_of!(DeltaShape, has_sigmoid_gate) - 36usize];
 };
 #[repr(C)]
 #[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]

@@ -3,15 +3,19 @@
 //! A row pairs a hidden state with the token after it. So the target's newest state waits for the
 //! anchor, and each further draft pairs the head's own output with the draft before.
 
+mod join;
 mod names;
 
-use blockdraft_backend::{Backend, ImageSpan, Layout, Norm, Part};
+use blockdraft_backend::{Backend, ImageSpan, Layout, Part};
 use blockdraft_formats::Checkpoint;
-use blockdraft_models::parts::{Layer, Mixer, Pass, Positions, Scratch, Weights};
+use blockdraft_models::parts::{
+    Connection, Exit, Index, Layer, Pass, Positions, Residual, Scratch, Weights,
+};
 use blockdraft_models::spec::Gains;
 use blockdraft_models::{LoadOptions, ModelConfig, Target};
 use blockdraft_verify::{Lattice, Tree};
 
+use self::join::Join;
 use self::names::MtpNames;
 pub(crate) use self::names::is_in;
 use crate::error::Result;
@@ -22,16 +26,18 @@ const DEPTH: usize = 7;
 
 pub(crate) struct Mtp<B: Backend> {
     taps: [usize; 1],
-    hidden: usize,
-    /// Over the token's embedding, the state and the output.
-    norms: [Norm<B>; 3],
-    join: B::Matrix,
+    /// The values in one of the states that it reads.
+    state_len: usize,
+    join: Join<B>,
     layer: Layer<B>,
+    exit: Exit<B>,
+    has_streams: bool,
     /// Most heads have neither of these, and use the target's.
     embedding: Option<B::Matrix>,
     output: Option<B::Matrix>,
     pass: Pass<B>,
     positions: Positions<B>,
+    residual: Residual<B>,
     scratch: Scratch<B::Buffer>,
     buffers: Buffers<B::Buffer>,
     /// Each sequence's newest state, if it has any tokens.
@@ -41,9 +47,6 @@ pub(crate) struct Mtp<B: Backend> {
 #[derive(Default)]
 struct Buffers<Buffer> {
     states: Buffer,
-    normed: [Buffer; 2],
-    joined: Buffer,
-    residual: Buffer,
     logits: Buffer,
 }
 
@@ -58,9 +61,11 @@ impl<B: Backend> Mtp<B> {
         let Some(spec) = config.spec.mtp.filter(|_| is_in(checkpoint)) else {
             return Err(DraftError::NoMtp { model: checkpoint.name().to_owned() });
         };
+        let streams = spec.stream_count();
         for (field, found, needed) in [
             ("hidden_size", config.hidden, target.hidden),
             ("vocab_size", config.vocab, target.vocab),
+            ("hc_count", streams, target.spec.layers[0].stream_count()),
         ] {
             if found != needed {
                 return Err(DraftError::misfit(
@@ -74,28 +79,38 @@ impl<B: Backend> Mtp<B> {
         }
         let hidden = config.hidden;
         let is_less_one = matches!(spec.norms.before[0].gains, Gains::LessOne(_));
-        let names = MtpNames::new(checkpoint, config.layers, is_less_one);
+        let names = MtpNames::new(checkpoint, config.layers, is_less_one, streams > 1);
         let mut weights = Weights::new(b, checkpoint, options.quantization);
         let mut positions = Positions::default();
-        let [first, second, last] = names
-            .norms
-            .each_ref()
-            .map(|name| weights.offset_norm(name, hidden, config.layer.epsilon, names.norm_offset));
-        let norms = [first?, second?, last?];
-        let join = weights.matrix(&names.join, [hidden, 2 * hidden])?;
+        let epsilon = config.layer.epsilon;
+        let join = Join::load(&mut weights, &names, [streams, hidden], epsilon)?;
+        let last_norm =
+            weights.offset_norm(&names.norms[2], streams * hidden, epsilon, names.norm_offset)?;
+        let (prefix, stem) = &names.connection;
+        let connection = spec
+            .streams
+            .map(|own| Connection::load(&mut weights, (prefix, *stem), (own, hidden), false));
+        let exit = Exit::new(last_norm, connection.transpose()?);
         let layer =
             Layer::load(&mut weights, &mut positions, &names.layer, &config.layer, &spec, 0)?;
         let [embedding, output] = names.tables.each_ref().map(|name| {
             weights.has(name).then(|| weights.table(name, [config.vocab, hidden])).transpose()
         });
         let (embedding, output) = (embedding?, output?);
+        let attention = spec.mixer.attention();
+        let index =
+            attention.map(|own| Index::load(&mut weights, own, 1, options.kv)).transpose()?;
         weights.finish(|name| !names.includes(name))?;
-        let window = spec.mixer.attention().and_then(|attention| attention.window);
-        let pass = Pass::new(b, config.layer.kv_shape(1, options.kv), window)?;
+        let window = attention.and_then(|attention| attention.window);
+        let pass =
+            Pass::new(b, config.layer.kv_shape(1, options.kv), window)?.with_index(index.flatten());
         Ok(Mtp {
-            taps: [target.layers - 1],
-            hidden,
-            norms,
+            // It reads one stream after the final norm, and several before they are mixed.
+            taps: [target.layers - usize::from(streams == 1)],
+            state_len: streams * hidden,
+            exit,
+            has_streams: streams > 1,
+            residual: Residual::new(streams),
             join,
             layer,
             embedding,
@@ -126,19 +141,19 @@ impl<B: Backend> Mtp<B> {
 
     /// Sets the residual from the pass's tokens and `buffers.states`, and norms it for the layer.
     fn join(&mut self, b: &mut B, target: &Target<'_, B>) -> Result<()> {
-        let Buffers { states, normed: [normed, _], joined, residual, .. } = &mut self.buffers;
-        b.embed(
-            residual,
-            self.embedding.as_ref().unwrap_or(target.embedding),
-            1.0,
-            &self.pass.batch,
-        )?;
-        for (part, x) in [&*residual, states].into_iter().enumerate() {
-            b.rms_norm(normed, x, &self.norms[part])?;
-            b.copy_columns(joined, normed, part, 2)?;
-        }
-        b.project(joined, &mut [(&self.join, residual)])?;
-        Ok(b.rms_norm(normed, residual, &self.layer.norms[0])?)
+        let table = self.embedding.as_ref().unwrap_or(target.embedding);
+        let inputs = (table, &self.pass.batch);
+        self.join.run(b, &mut self.residual.values, inputs, &self.buffers.states)?;
+        Ok(self.residual.norm(b, &self.layer.norms[0])?)
+    }
+
+    fn commit(&mut self, b: &mut B, sequence: usize, rows: usize) -> Result<()> {
+        let path = Vec::from_iter(0..rows);
+        Ok(self.pass.caches().try_for_each(|cache| cache.commit(b, sequence, &path))?)
+    }
+
+    fn go_back(&mut self, sequence: usize, len: usize) -> usize {
+        self.pass.caches().fold(len, |len, cache| cache.truncate(sequence, len))
     }
 
     /// Caches the pass's `rows` rows. As there is one layer, that needs no attention.
@@ -150,16 +165,9 @@ impl<B: Backend> Mtp<B> {
         rows: usize,
     ) -> Result<()> {
         self.join(b, target)?;
-        if let Mixer::Attention(attention) = &self.layer.mixer {
-            attention.remember(
-                b,
-                &self.buffers.normed[0],
-                &mut self.pass,
-                &self.positions,
-                &mut self.scratch,
-            )?;
-        }
-        Ok(self.pass.cache.commit(b, sequence, &Vec::from_iter(0..rows))?)
+        let Mtp { layer, residual, pass, positions, scratch, .. } = self;
+        layer.remember(b, residual, pass, positions, scratch)?;
+        self.commit(b, sequence, rows)
     }
 
     /// The candidates after `token`, which follows `buffers.states`. Those become the head's output.
@@ -172,18 +180,17 @@ impl<B: Backend> Mtp<B> {
     ) -> Result<Vec<(u32, f32)>> {
         self.begin(b, (sequence, images), &[token], &[])?;
         self.join(b, target)?;
-        let Buffers { states, normed, residual, logits, .. } = &mut self.buffers;
-        self.layer.forward(
-            b,
-            (residual, normed),
-            None,
-            (&mut self.pass, None),
-            &self.positions,
-            &mut self.scratch,
-        )?;
-        self.pass.cache.commit(b, sequence, &[0])?;
-        b.rms_norm(states, residual, &self.norms[2])?;
-        b.project_head(logits, states, self.output.as_ref().unwrap_or(target.head), shortlist)?;
+        let Mtp { layer, exit, residual, pass, positions, scratch, .. } = self;
+        layer.forward(b, residual, exit.early_norm(), (pass, None), positions, scratch)?;
+        self.commit(b, sequence, 1)?;
+        let Buffers { states, logits } = &mut self.buffers;
+        let output = self.exit.states(b, &mut self.residual)?;
+        b.project_head(logits, output, self.output.as_ref().unwrap_or(target.head), shortlist)?;
+        if self.has_streams {
+            b.copy_columns(states, &self.residual.values, 0, 1)?;
+        } else {
+            b.copy_columns(states, output, 0, 1)?;
+        }
         Ok(b.candidates(logits, stepwise::CANDIDATES)?.remove(0))
     }
 }
@@ -228,7 +235,7 @@ impl<B: Backend> Drafter<B> for Mtp<B> {
         let Some((has_tokens @ true, _)) = self.newest.get_mut(sequence) else { return 0 };
         let held = self.pass.cache.len(sequence) + 1;
         *has_tokens = len >= held;
-        if *has_tokens { held } else { self.pass.cache.truncate(sequence, 0) }
+        if *has_tokens { held } else { self.go_back(sequence, 0) }
     }
 
     fn can_go_back(&self, sequence: usize, len: usize) -> bool {
@@ -240,7 +247,7 @@ impl<B: Backend> Drafter<B> for Mtp<B> {
     }
 
     fn fork(&mut self, b: &mut B, from: usize, to: usize) -> Result<()> {
-        self.pass.cache.fork(from, to);
+        self.pass.caches().for_each(|cache| cache.fork(from, to));
         self.newest.resize_with(self.newest.len().max(from.max(to) + 1), Default::default);
         let [from, to] = self.newest.get_disjoint_mut([from, to]).expect("two sequences");
         to.0 = from.0;
@@ -252,10 +259,8 @@ impl<B: Backend> Drafter<B> for Mtp<B> {
 
     fn parts(&mut self, sequence: usize) -> Vec<Part<'_, B>> {
         self.newest.resize_with(self.newest.len().max(sequence + 1), Default::default);
-        vec![
-            Part::Pages { cache: &mut self.pass.cache, lag: 1 },
-            Part::Row(&mut self.newest[sequence].1, self.hidden),
-        ]
+        let pages = self.pass.caches().map(|cache| Part::Pages { cache, lag: 1 });
+        pages.chain([Part::Row(&mut self.newest[sequence].1, self.state_len)]).collect()
     }
 
     fn laid_out(&mut self, sequence: usize, len: usize) {
@@ -279,7 +284,7 @@ impl<B: Backend> Drafter<B> for Mtp<B> {
                 self.step(b, target, anchor, chain[chain.len() - 1])
             });
             // Even accepted drafts come again, with the target's own states.
-            self.pass.cache.truncate(anchor.sequence, context);
+            self.go_back(anchor.sequence, context);
             lattice
         };
         anchors.iter().map(draft_one).collect()

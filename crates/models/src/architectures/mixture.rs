@@ -12,6 +12,13 @@ const MOST_EXPERTS: usize = 16_384;
 const SIZE_STEP: usize = backend::Experts::<Reference>::SIZE_STEP;
 
 impl Settings<'_> {
+    /// [`experts`](Self::experts), and a shared one.
+    pub(super) fn experts_with_shared(&self, shape: &LayerShape) -> Result<Experts> {
+        let key =
+            self.names.pick("shared_expert_intermediate_size", "expert_shared_feed_forward_length");
+        Ok(Experts { shared_width: Some(self.keys.size(key, None)?), ..self.experts(shape)? })
+    }
+
     /// Experts whose weights are a softmax over the chosen, with no shared one.
     pub(super) fn experts(&self, shape: &LayerShape) -> Result<Experts> {
         let Settings { keys, names, .. } = self;

@@ -3,6 +3,7 @@
 
 mod glimmer;
 mod granite_moe;
+mod hybrid;
 mod llama;
 mod mistral;
 mod mixture;
@@ -12,6 +13,8 @@ mod qwen3;
 mod qwen35;
 mod qwen35_moe;
 mod qwen3_moe;
+mod qwen4;
+mod qwen4_moe;
 mod settings;
 mod smollm3;
 
@@ -34,12 +37,14 @@ const ALL: &[Architecture] = &[
     granite_moe::ARCHITECTURE,
     qwen3_moe::ARCHITECTURE,
     qwen35_moe::ARCHITECTURE,
+    qwen4::ARCHITECTURE,
+    qwen4_moe::ARCHITECTURE,
 ];
 
 struct Architecture {
     /// Its values of `model_type`.
     in_json: &'static [&'static str],
-    /// Its value of `general.architecture`.
+    /// Its value of `general.architecture`, which is empty if llama.cpp cannot convert it.
     in_gguf: &'static str,
     /// The classes of block drafters that are named after it.
     drafters: &'static [(&'static str, DrafterFamily)],
@@ -48,7 +53,11 @@ struct Architecture {
 
 impl Architecture {
     fn names(&self, format: Names) -> &[&'static str] {
-        if format.is_gguf() { std::slice::from_ref(&self.in_gguf) } else { self.in_json }
+        match format.is_gguf() {
+            true if self.in_gguf.is_empty() => &[],
+            true => std::slice::from_ref(&self.in_gguf),
+            false => self.in_json,
+        }
     }
 }
 

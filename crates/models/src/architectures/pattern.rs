@@ -11,18 +11,30 @@ pub(super) const SLIDING: &str = "sliding_attention";
 const FULL: &str = "full_attention";
 
 impl Settings<'_> {
-    /// Whether each layer is a full one, by a `layer_types` list whose other kind is `other`.
-    pub(super) fn full_by_types(&self, other: &str) -> Result<Option<Vec<bool>>> {
+    /// Whether each layer is one of the `full` kinds, by a `layer_types` list whose other kind is `other`.
+    fn full_by_types(&self, full: &[&str], other: &str) -> Result<Option<Vec<bool>>> {
         let Some(kinds) = self.keys.get::<Vec<&str>>(LAYER_TYPES)? else { return Ok(None) };
-        if kinds.iter().any(|&kind| kind != other && kind != FULL) {
-            return Err(self.keys.refuse(LAYER_TYPES, format!("a list of {other} and {FULL}")));
+        if kinds.iter().any(|kind| *kind != other && !full.contains(kind)) {
+            let full = full.join(" or ");
+            return Err(self.keys.refuse(LAYER_TYPES, format!("a list of {other} and {full}")));
         }
-        self.for_each_layer(LAYER_TYPES, kinds.iter().map(|&kind| kind == FULL).collect()).map(Some)
+        self.for_each_layer(LAYER_TYPES, kinds.iter().map(|&kind| kind != other).collect())
+            .map(Some)
     }
 
     /// The same, or else by the flags at a GGUF's `key`, which are set for the other kind.
     pub(super) fn full_by_list(&self, other: &str, key: &str) -> Result<Option<Vec<bool>>> {
-        match (self.full_by_types(other)?, self.keys.flags(key)?) {
+        self.full_by_names(&[FULL], other, key)
+    }
+
+    /// The same, where a full layer may have any of these names.
+    pub(super) fn full_by_names(
+        &self,
+        full: &[&str],
+        other: &str,
+        key: &str,
+    ) -> Result<Option<Vec<bool>>> {
+        match (self.full_by_types(full, other)?, self.keys.flags(key)?) {
             (None, Some(others)) => {
                 self.for_each_layer(key, others.iter().map(|other| !other).collect()).map(Some)
             }
@@ -63,7 +75,7 @@ impl Settings<'_> {
         window: Option<usize>,
         slides: impl Fn(usize) -> bool,
     ) -> Result<Vec<Option<usize>>> {
-        let Some(full) = self.full_by_types(SLIDING)? else {
+        let Some(full) = self.full_by_types(&[FULL], SLIDING)? else {
             return Ok((0..self.layers).map(|layer| window.filter(|_| slides(layer))).collect());
         };
         if window.is_none() && full.contains(&false) {

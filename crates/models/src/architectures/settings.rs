@@ -106,6 +106,8 @@ impl Common<'_> {
             mixer: Mixer::Attention(attention),
             feed_forward: FeedForward::Gated { width: self.shape.mlp },
             norms: Norms::plain(self.shape.epsilon),
+            streams: None,
+            ngrams: None,
         }
     }
 

@@ -6,6 +6,7 @@ use std::ops::Range;
 use blockdraft_backend::{Activation, Backend, Heads, Mask, Norm};
 use blockdraft_formats::Zeros;
 
+use super::indexer::Indexer;
 use super::source::Rows;
 use super::{LayerNames, LayerShape, Pass, Positions, Scratch, Weights};
 use crate::error::Result;
@@ -32,6 +33,7 @@ pub struct Attention<B: Backend> {
     values: Projection<B>,
     gate: Option<B::Matrix>,
     head_norms: Option<[Norm<B>; 2]>,
+    indexer: Option<Indexer<B>>,
     /// What the result of [`attend`](Self::attend) goes through.
     pub output: B::Matrix,
 }
@@ -136,6 +138,10 @@ impl<B: Backend> Attention<B> {
             values: stored.load(weights, (VALUES, value_rows), Rows::all(narrow))?,
             output: weights.load(&names.weight_of(OUTPUT), [hidden, wide], Zeros::All, outputs)?,
             head_norms: spec.head_norms.map(|norms| weights.norms(names, norms, d)).transpose()?,
+            indexer: spec
+                .indexer
+                .map(|own| Indexer::load(weights, names, hidden, &own))
+                .transpose()?,
             rope: spec.rope.map(|rope| positions.add_rope(weights, rope)).transpose()?,
             temperature: spec.temperature.map(|own| positions.add_temperature(own, d)),
         })
@@ -156,15 +162,25 @@ impl<B: Backend> Attention<B> {
             (&self.values.matrix, &mut s.values),
         ];
         let gate = self.gate.as_ref().map(|gate| (gate, &mut s.gates));
-        b.project(x, &mut Vec::from_iter(always.into_iter().chain(gate)))?;
+        let indexed =
+            self.indexer.iter().flat_map(|own| [&own.queries, &own.keys]).zip(&mut s.indexed);
+        b.project(x, &mut Vec::from_iter(always.into_iter().chain(gate).chain(indexed)))?;
         self.queries.add_bias(b, &mut s.queries)?;
         self.store(b, true, pass, positions, s)?;
         if let Some(factors) = self.temperature.and_then(|own| positions.factors(own)) {
             b.norm_rope(&mut s.queries, self.head_dim, None, Some(factors))?;
         }
         let queries_gates = (&s.queries, self.gate.as_ref().map(|_| &s.gates));
-        let Pass { cache, batch } = pass;
-        b.attend(&mut s.mixed, queries_gates, &cache.storage, self.layer, self.mask, batch)?;
+        let Pass { cache, batch, index } = pass;
+        let Some((indexer, index)) = self.indexer.as_ref().zip(index.as_ref()) else {
+            b.attend(&mut s.mixed, queries_gates, &cache.storage, self.layer, self.mask, batch)?;
+            return Ok(&s.mixed);
+        };
+        let ([queries, _, chosen], angles) =
+            (&mut s.indexed, self.rope.map(|own| positions.angles(own)));
+        indexer.choose(b, chosen, (queries, angles), index, self.layer)?;
+        let kv_layer = (&cache.storage, self.layer);
+        b.attend_chosen(&mut s.mixed, queries_gates, kv_layer, (chosen, indexer.sparsity), batch)?;
         Ok(&s.mixed)
     }
 
@@ -177,8 +193,9 @@ impl<B: Backend> Attention<B> {
         positions: &Positions<B>,
         s: &mut Scratch<B::Buffer>,
     ) -> Result<()> {
-        let mut outputs = [(&self.keys.matrix, &mut s.keys), (&self.values.matrix, &mut s.values)];
-        b.project(x, &mut outputs)?;
+        let always = [(&self.keys.matrix, &mut s.keys), (&self.values.matrix, &mut s.values)];
+        let indexed = self.indexer.as_ref().map(|own| (&own.keys, &mut s.indexed[1]));
+        b.project(x, &mut Vec::from_iter(always.into_iter().chain(indexed)))?;
         self.store(b, false, pass, positions, s)
     }
 
@@ -190,6 +207,10 @@ impl<B: Backend> Attention<B> {
         positions: &Positions<B>,
         s: &mut Scratch<B::Buffer>,
     ) -> Result<()> {
+        if let Some(indexer) = &self.indexer {
+            let index = pass.index.as_mut().expect("a pass of sparse attention has an index");
+            indexer.store(b, &s.indexed[1], index, self.layer)?;
+        }
         self.keys.add_bias(b, &mut s.keys)?;
         self.values.add_bias(b, &mut s.values)?;
         let norm = |index: usize| self.head_norms.as_ref().map(|norms| &norms[index]);

@@ -3,16 +3,16 @@
 use blockdraft_backend::{Addend, Backend, Norm};
 
 use super::experts::Experts;
-use super::{Attention, LayerNames, LayerShape, Mlp, Pass, Positions, Recurrent, Scratch, Weights};
+use super::{
+    Attention, Connection, LayerNames, LayerShape, Mlp, Pass, Positions, Recurrent, Residual,
+    Scratch, Weights,
+};
 use crate::error::Result;
 use crate::spec::{self, LayerSpec};
 
 /// The weights with which positions see each other.
-#[non_exhaustive]
-pub enum Mixer<B: Backend> {
-    /// For [`spec::Mixer::Attention`].
+enum Mixer<B: Backend> {
     Attention(Attention<B>),
-    /// For [`spec::Mixer::DeltaNet`].
     Recurrent(Recurrent<B>),
 }
 
@@ -25,11 +25,12 @@ enum FeedForward<B: Backend> {
 pub struct Layer<B: Backend> {
     /// Before the mixer, and before the feed-forward.
     pub norms: [Norm<B>; 2],
-    /// The mixer.
-    pub mixer: Mixer<B>,
+    mixer: Mixer<B>,
     feed_forward: FeedForward<B>,
     /// Over the output of each.
     post_norms: Option<[Norm<B>; 2]>,
+    /// To each, if the residual has several streams.
+    connections: Option<[Connection<B>; 2]>,
 }
 
 impl<B: Backend> Layer<B> {
@@ -42,9 +43,16 @@ impl<B: Backend> Layer<B> {
         spec: &LayerSpec,
         index: usize,
     ) -> Result<Self> {
-        let mut load_norms = |norms| weights.norms(names, norms, shape.hidden);
-        let norms = load_norms(spec.norms.before)?;
-        let post_norms = spec.norms.after.map(load_norms).transpose()?;
+        let mut load_norms = |norms, len| weights.norms(names, norms, len);
+        let norms = load_norms(spec.norms.before, spec.stream_count() * shape.hidden)?;
+        let post_norms = spec.norms.after.map(|own| load_norms(own, shape.hidden)).transpose()?;
+        let load_connections = |streams| -> Result<_> {
+            let [first, second] = spec::Streams::IN_LAYER.map(|stem| {
+                Connection::load(weights, (names, stem), (streams, shape.hidden), true)
+            });
+            Ok([first?, second?])
+        };
+        let connections = spec.streams.map(load_connections).transpose()?;
         let mixer = match &spec.mixer {
             spec::Mixer::Attention(own) => {
                 Mixer::Attention(Attention::load(weights, positions, names, shape, own, index)?)
@@ -62,45 +70,59 @@ impl<B: Backend> Layer<B> {
                 FeedForward::Experts(Experts::load(weights, names, shape.hidden, own)?)
             }
         };
-        Ok(Layer { norms, mixer, feed_forward, post_norms })
+        Ok(Layer { norms, mixer, feed_forward, post_norms, connections })
     }
 
-    /// Adds this layer's output to the residual `x`. `normed[0]` must hold `x` under the layer's first
-    /// norm, and is left with the new `x` under `next`, for the next layer. Panics if it is recurrent
-    /// and has no `state`.
+    /// Adds this layer's output to the residual. That must be normed for this layer, and is left normed by
+    /// `next`, for the next one. Panics if it is recurrent and has no `state`, or has several streams and
+    /// no `next`.
     pub fn forward(
         &self,
         b: &mut B,
-        (x, [normed, between]): (&mut B::Buffer, &mut [B::Buffer; 2]),
+        residual: &mut Residual<B>,
         next: Option<&Norm<B>>,
         (pass, state): (&mut Pass<B>, Option<&mut B::State>),
         positions: &Positions<B>,
         s: &mut Scratch<B::Buffer>,
     ) -> Result<()> {
+        let (x, writer) = residual.read(b, 0, self.connections.as_ref())?;
         let output = match &self.mixer {
             Mixer::Attention(attention) => {
-                attention.attend(b, normed, pass, positions, s)?;
+                attention.attend(b, x, pass, positions, s)?;
                 &attention.output
             }
             Mixer::Recurrent(recurrent) => {
                 let state = state.expect("a model with recurrent layers has a state");
-                recurrent.mix(b, normed, state, &pass.batch, s)?;
+                recurrent.mix(b, x, state, &pass.batch, s)?;
                 &recurrent.output
             }
         };
         let mixed = self.addend(b, (&s.mixed, output), 0, &mut s.branch)?;
-        b.add_and_norm(x, mixed, between, &self.norms[1])?;
+        writer.add(b, mixed, Some(&self.norms[1]))?;
+
+        let (x, writer) = residual.read(b, 1, self.connections.as_ref())?;
         let fed = match &self.feed_forward {
             FeedForward::Gated(mlp) => {
-                mlp.expand(b, between, s)?;
+                mlp.expand(b, x, s)?;
                 self.addend(b, (&s.expanded, &mlp.down), 1, &mut s.branch)?
             }
-            FeedForward::Experts(experts) => Addend::Experts(experts.prepare(b, between, s)?),
+            FeedForward::Experts(experts) => Addend::Experts(experts.prepare(b, x, s)?),
         };
-        Ok(match next {
-            Some(next) => b.add_and_norm(x, fed, normed, next),
-            None => fed.add_to(b, x),
-        }?)
+        writer.add(b, fed, next)
+    }
+
+    /// Only caches the keys and values of a residual that is normed for this layer, if it has attention.
+    pub fn remember(
+        &self,
+        b: &mut B,
+        residual: &mut Residual<B>,
+        pass: &mut Pass<B>,
+        positions: &Positions<B>,
+        s: &mut Scratch<B::Buffer>,
+    ) -> Result<()> {
+        let Mixer::Attention(attention) = &self.mixer else { return Ok(()) };
+        let (x, _) = residual.read(b, 0, self.connections.as_ref())?;
+        attention.remember(b, x, pass, positions, s)
     }
 
     fn addend<'a>(

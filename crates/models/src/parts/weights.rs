@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
 use blockdraft_backend::{Backend, Norm, Stack};
-use blockdraft_formats::{Checkpoint, Matrix, Tensor, Zeros};
+use blockdraft_formats::{Checkpoint, Matrix, Table, Tensor, Zeros};
 use blockdraft_quant::{Encoded, Format};
 
 use super::LayerNames;
@@ -96,6 +96,35 @@ impl<'a, B: Backend> Weights<'a, B> {
     /// A tensor's values, on the host.
     pub fn floats(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         self.decode(name, shape, Zeros::All)
+    }
+
+    /// Whether the backend has read any weights, as one that only plans never does.
+    pub(crate) fn is_reading(&self) -> bool {
+        self.is_reading
+    }
+
+    /// A vector of whole numbers, on the host.
+    pub(crate) fn integers(&mut self, name: &str, len: usize) -> Result<Vec<i64>> {
+        let tensor = self.checkpoint.tensor(name)?;
+        check_shape(tensor, tensor.shape(), &[len])?;
+        self.mark_used(tensor);
+        Ok(tensor.to_integers()?)
+    }
+
+    /// A [`Checkpoint::table`], which takes no memory, and the first of its tensors.
+    pub(crate) fn left_on_disk(
+        &mut self,
+        shards: &[String],
+        scale: &str,
+    ) -> Result<(Table, Tensor<'a>)> {
+        let table = self.checkpoint.table(shards, scale)?;
+        for name in shards {
+            let tensor = self.checkpoint.tensor(name)?;
+            self.mark_used(tensor);
+            self.vectors.push((tensor, Zeros::Padding));
+        }
+        self.used.extend(self.checkpoint.tensor(scale).map(|tensor| tensor.name()));
+        Ok((table, self.checkpoint.tensor(&shards[0])?))
     }
 
     /// Values that something is multiplied or divided by, so that they cannot all be 0.

@@ -1,8 +1,8 @@
 //! One layer: something that mixes positions and then a feed-forward, each added to the residual.
 
-use blockdraft_backend::{Mask, Routing, StateShape};
+use blockdraft_backend::{Mask, Routing, Sparsity, StateShape};
 
-use super::{Name, Norm, Norms};
+use super::{NGrams, Name, Norm, Norms, Streams};
 use crate::parts::Rope;
 
 /// What one layer computes.
@@ -15,6 +15,17 @@ pub struct LayerSpec {
     pub feed_forward: FeedForward,
     /// The norms around those two.
     pub norms: Norms,
+    /// Those of the residual, if it has several. All of a model's layers have the same.
+    pub streams: Option<Streams>,
+    /// What is added to the streams first, if anything. Only a recurrent layer may have them.
+    pub ngrams: Option<NGrams>,
+}
+
+impl LayerSpec {
+    /// The number of streams in the residual.
+    pub fn stream_count(&self) -> usize {
+        self.streams.map_or(1, |streams| streams.count)
+    }
 }
 
 /// How positions see each other.
@@ -52,6 +63,23 @@ pub struct Attention {
     pub has_biases: bool,
     /// Whether the file has rows `j` and `j + d/2` of each query and key head at `2j` and `2j + 1`.
     pub has_paired_rows: bool,
+    /// What chooses the positions that a row sees, unless it sees all. It needs RoPE and no window, and
+    /// all of a model's attention has the same.
+    pub indexer: Option<Indexer>,
+}
+
+/// Scores groups of positions, with small queries and keys of its own that turn by the attention's RoPE.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Indexer {
+    /// Query heads, which share one key.
+    pub heads: usize,
+    /// Channels in each.
+    pub head_dim: usize,
+    /// The groups, and how many of them a row sees.
+    pub sparsity: Sparsity,
+    /// Over each query head, and over a group's mean key.
+    pub norms: [Norm; 2],
 }
 
 /// Where a file keeps attention's gates.
@@ -157,6 +185,7 @@ impl Attention {
             output_scale: 1.0,
             has_biases: false,
             has_paired_rows: false,
+            indexer: None,
         }
     }
 

@@ -7,10 +7,12 @@
 mod layer;
 mod model;
 mod norm;
+mod streams;
 
 pub use layer::{
-    Attention, ExpertNames, Experts, FeedForward, Gate, LayerSpec, Mixer, Temperature,
+    Attention, ExpertNames, Experts, FeedForward, Gate, Indexer, LayerSpec, Mixer, Temperature,
 };
 pub use model::{DrafterFamily, ModelSpec};
 pub(crate) use model::{Fingerprinted, Tower};
 pub use norm::{Gains, Name, Norm, Norms};
+pub use streams::{NGrams, Streams};
