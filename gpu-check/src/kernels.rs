@@ -120,7 +120,8 @@ pub(crate) fn time_matmul(cuda: &mut Cuda, setting: &Setting) -> Result<()> {
 
 pub(crate) fn time_attention(cuda: &mut Cuda, setting: &Setting) -> Result<()> {
     setting.print_header("µs (share of bandwidth), by rows");
-    for heads in RealModel::ALL.map(|model| setting.sizes(model).heads) {
+    let dense = RealModel::ALL.into_iter().filter(|&model| model != RealModel::Qwen4Mixture);
+    for heads in dense.map(|model| setting.sizes(model).heads) {
         for &format in KvFormat::ALL.iter().filter(|&&format| format != KvFormat::F32) {
             attention(cuda, setting, heads, format)?;
         }

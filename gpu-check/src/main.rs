@@ -53,7 +53,11 @@ struct Args {
     #[arg(long, value_name = "N,..", value_delimiter = ',', default_value = "512,32768,131072")]
     depths: Vec<usize>,
     /// The architectures to time steps of.
-    #[arg(long, value_delimiter = ',', default_value = "qwen3.8-27b,glimmer-30b,qwen3.5-35b-a3b")]
+    #[arg(
+        long,
+        value_delimiter = ',',
+        default_value = "qwen3.8-27b,glimmer-30b,qwen3.5-35b-a3b,qwen4-35b-a3b"
+    )]
     models: Vec<RealModel>,
     /// The formats of the model's matrices, or mixes as in published files: q4_k_m and ud-q4_k_m.
     #[arg(long, value_delimiter = ',', default_value = "q4_k_m")]

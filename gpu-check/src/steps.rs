@@ -30,8 +30,13 @@ impl Subject<'_> {
         // A layer in four has full attention. The others have a window of 2,048, or no cache.
         let windows = if self.model == RealModel::Glimmer { 3 * depth.min(2048) } else { 0 };
         let [_, kv_heads, head_dim] = self.sizes.heads;
-        let positions = self.sizes.layers / 4 * (depth + windows);
-        self.weight_bytes + positions * 2 * kv_heads * self.kv.head_bytes(head_dim)
+        let each = 2 * kv_heads * self.kv.head_bytes(head_dim);
+        let in_layer = match self.model {
+            // Its indexer reads 128 halves for every 4 positions, and chooses 2,048 of them.
+            RealModel::Qwen4Mixture => depth * 64 + depth.min(2048) * each,
+            _ => (depth + windows) * each,
+        };
+        self.weight_bytes + self.sizes.layers / 4 * in_layer
     }
 
     fn seconds(&mut self, pass: Pass, depth: usize) -> Result<f64> {

@@ -77,7 +77,7 @@ def _add_shape(writer: gguf.GGUFWriter, shape: Shape, target: Target) -> None:
     writer.add_sliding_window_pattern([True] * shape.layers)
     writer.add_array("dflash.target_layers", [tap + 1 for tap in shape.taps])
     # llama.cpp gives this family four positions a token, of which the drafter turns by the first.
-    if target.architecture.startswith(("qwen35", "qwen3_5")):
+    if target.architecture.startswith(("qwen35", "qwen3_5", "qwen4")):
         writer.add_rope_dimension_sections([shape.head_dim // 2, 0, 0, 0])
 
 

@@ -7,7 +7,7 @@ use blockdraft_testkit::{Mix, RealModel, Sizes, Synthetic};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// qwen3.8-27b, glimmer-30b or qwen3.5-35b-a3b.
+    /// qwen3.8-27b, glimmer-30b, qwen3.5-35b-a3b or qwen4-35b-a3b.
     model: RealModel,
     /// The file to write. It must not exist.
     #[arg(long, value_name = "FILE")]

@@ -36,7 +36,8 @@ pub(super) fn describe(file: &Settings<'_>, usual_heads: usize) -> Result<ModelS
         Some("silu") => false,
         Some(_) => return Err(keys.refuse("output_gate_type", "\"sigmoid\" or \"silu\"").into()),
     };
-    let attending = file.attending_layers(&["full_attention", "indexed_attention"])?;
+    let attending =
+        file.attending_layers(&["full_attention", "indexed_attention", "qwen_sparse_attention"])?;
     let mut spec = file.hybrid(state, &attending, 1.0)?;
 
     let count_key = names.pick("hc_count", "hyper_connection.count");

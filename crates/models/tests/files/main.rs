@@ -7,6 +7,7 @@ mod keys;
 mod ollama;
 mod quantized;
 mod rewrite;
+mod streams;
 mod tower;
 
 use blockdraft_backend::{Backend, KvFormat, Reference};

@@ -139,6 +139,7 @@ fn encode(value: &Value) -> (u32, Vec<u8>) {
     match value {
         Value::Bool(flag) => (7, vec![u8::from(*flag)]),
         Value::Number(number) => match number.as_i64() {
+            Some(whole) if whole > i32::MAX.into() => (11, whole.to_le_bytes().to_vec()),
             Some(whole) => (5, (whole as i32).to_le_bytes().to_vec()),
             None => (6, (number.as_f64().unwrap() as f32).to_le_bytes().to_vec()),
         },

@@ -1,5 +1,7 @@
 //! GGUF files of the real models' shapes, with random weights.
 
+mod hybrid;
+
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
@@ -7,6 +9,7 @@ use std::path::Path;
 
 use blockdraft_quant::Format::{self, *};
 
+use self::hybrid::Kind;
 use crate::mix::Quantizer;
 use crate::{GgufWriter, Mix, random_floats};
 
@@ -40,11 +43,14 @@ pub enum RealModel {
     Glimmer,
     /// Qwen3.5-35B-A3B.
     QwenMixture,
+    /// Qwen4-35B-A3B. Its sizes are taken to be that one's, with the further parts of Qwen3.8-Flash-Next.
+    Qwen4Mixture,
 }
 
 impl RealModel {
     /// All of them.
-    pub const ALL: [RealModel; 3] = [RealModel::Qwen, RealModel::Glimmer, RealModel::QwenMixture];
+    pub const ALL: [RealModel; 4] =
+        [RealModel::Qwen, RealModel::Glimmer, RealModel::QwenMixture, RealModel::Qwen4Mixture];
 
     /// The name that commands take.
     pub fn name(self) -> &'static str {
@@ -52,6 +58,7 @@ impl RealModel {
             RealModel::Qwen => "qwen3.8-27b",
             RealModel::Glimmer => "glimmer-30b",
             RealModel::QwenMixture => "qwen3.5-35b-a3b",
+            RealModel::Qwen4Mixture => "qwen4-35b-a3b",
         }
     }
 
@@ -64,7 +71,7 @@ impl RealModel {
             RealModel::Glimmer => {
                 Sizes { layers: 52, hidden: 6656, mlp: 19_968, heads: [32, 2, 128], vocab: 202_048 }
             }
-            RealModel::QwenMixture => {
+            RealModel::QwenMixture | RealModel::Qwen4Mixture => {
                 Sizes { layers: 40, hidden: 2048, mlp: 512, heads: [16, 2, 256], vocab: 248_320 }
             }
         }
@@ -73,22 +80,20 @@ impl RealModel {
     /// A file of its architecture, whose matrices have the formats of `mix`.
     pub fn target(self, sizes: Sizes, mix: Mix) -> Synthetic {
         match self {
-            RealModel::Qwen => Synthetic::qwen35(sizes, None, mix),
-            RealModel::QwenMixture => {
-                // 8 of 256 at its published size.
-                Synthetic::qwen35(sizes, Some([sizes.hidden / 8, (sizes.hidden / 256).max(2)]), mix)
-            }
+            RealModel::Qwen => Synthetic::hybrid(Kind::Dense, sizes, mix),
+            RealModel::QwenMixture => Synthetic::hybrid(Kind::Mixture, sizes, mix),
+            RealModel::Qwen4Mixture => Synthetic::hybrid(Kind::Qwen4, sizes, mix),
             RealModel::Glimmer => Synthetic::glimmer(sizes, mix),
         }
     }
 
-    /// A DFlash2 drafter for that file, of the published one's shape. The mixture's has Qwen3.8's layers
+    /// A DFlash2 drafter for that file, of the published one's shape. A mixture's has Qwen3.8's layers
     /// and block, with an MLP three times as wide as the residual.
     pub fn drafter(self, sizes: Sizes, mix: Mix) -> Synthetic {
         match self {
             RealModel::Qwen => Synthetic::dflash2(sizes, 8, mix),
             RealModel::Glimmer => Synthetic::dflash2(sizes, 16, mix),
-            RealModel::QwenMixture => {
+            RealModel::QwenMixture | RealModel::Qwen4Mixture => {
                 Synthetic::dflash2(Sizes { mlp: 3 * sizes.hidden, ..sizes }, 8, mix)
             }
         }
@@ -127,64 +132,6 @@ pub struct Synthetic {
 }
 
 impl Synthetic {
-    /// `experts` are how many there are, and how many a row goes through.
-    fn qwen35(sizes: Sizes, experts: Option<[usize; 2]>, mix: Mix) -> Synthetic {
-        let (hidden, [heads, _, d]) = (sizes.hidden, sizes.heads);
-        let (architecture, key_heads, sharers) = match experts {
-            None => ("qwen35", (hidden / 320).max(2), 3),
-            Some(_) => ("qwen35moe", hidden / 128, 2),
-        };
-        let value_heads = sharers * key_heads;
-        let channels = 128 * (2 * key_heads + value_heads);
-        let mut file = (Synthetic::new(architecture, sizes, mix).with_tables(sizes))
-            .numbers(&[
-                ("ssm.conv_kernel", 4),
-                ("ssm.state_size", 128),
-                ("ssm.group_count", key_heads),
-            ])
-            .numbers(&[("ssm.time_step_rank", value_heads), ("ssm.inner_size", 128 * value_heads)])
-            .numbers(&[("full_attention_interval", 4), ("rope.dimension_count", d / 4)]);
-        let sections =
-            [d / 8 - 2 * (d / 24), d / 24, d / 24, 0].map(|pairs| (pairs as u32).to_le_bytes());
-        let key = format!("{architecture}.rope.dimension_sections");
-        file.keys = file.keys.array(&key, 5, 4, sections.as_flattened());
-        if let Some([count, chosen]) = experts {
-            file.chosen = chosen;
-            file = file.numbers(&[
-                ("expert_count", count),
-                ("expert_used_count", chosen),
-                ("expert_feed_forward_length", sizes.mlp),
-                ("expert_shared_feed_forward_length", sizes.mlp),
-            ]);
-        }
-        for layer in 0..sizes.layers {
-            let name = |name: &str| format!("blk.{layer}.{name}");
-            file.add_norms(layer, hidden, &["attn_norm", "post_attention_norm"]);
-            match experts {
-                None => file.add_mlp(layer, sizes, ""),
-                Some([count, _]) => file.add_experts(layer, sizes, count),
-            }
-            if layer % 4 == 3 {
-                file.add_attention(layer, sizes, 2 * heads);
-                continue;
-            }
-            for (matrix, outputs) in [
-                ("attn_qkv", channels),
-                ("attn_gate", 128 * value_heads),
-                ("ssm_beta", value_heads),
-                ("ssm_alpha", value_heads),
-            ] {
-                file.matrix(&(name(matrix) + ".weight"), outputs, hidden);
-            }
-            file.matrix(&name("ssm_out.weight"), hidden, 128 * value_heads);
-            file.vector(&name("ssm_conv1d.weight"), &[channels, 4]);
-            file.vector(&name("ssm_a"), &[value_heads]);
-            file.vector(&name("ssm_dt.bias"), &[value_heads]);
-            file.vector(&name("ssm_norm.weight"), &[128]);
-        }
-        file
-    }
-
     fn glimmer(sizes: Sizes, mix: Mix) -> Synthetic {
         let mut file = (Synthetic::new("muse-glimmer", sizes, mix).with_tables(sizes))
             .numbers(&[("attention.sliding_window", 2048), ("attention.sliding_window_pattern", 4)])
@@ -339,8 +286,9 @@ impl Synthetic {
     }
 
     fn matrix(&mut self, name: &str, outputs: usize, inputs: usize) {
-        let format = self.quantizer.format(name, outputs * inputs);
-        self.tensors.push((name.to_owned(), format, vec![outputs, inputs]));
+        let formats = [self.quantizer.format(name, outputs * inputs), Q8_0];
+        let format = formats.into_iter().find(|own| inputs.is_multiple_of(own.block_len()));
+        self.tensors.push((name.to_owned(), format.unwrap_or(F16), vec![outputs, inputs]));
     }
 
     fn vector(&mut self, name: &str, shape: &[usize]) {
@@ -380,9 +328,9 @@ impl Synthetic {
             .for_each(|name| self.vector(&format!("blk.{layer}.attn_{name}_norm.weight"), &[d]));
     }
 
-    /// The bytes that a pass of one row reads: all but the embedding and the experts that it leaves out.
+    /// The bytes that a pass of one row reads: all but the embeddings and the experts that it leaves out.
     pub fn pass_bytes(&self) -> usize {
-        let read = self.tensors.iter().filter(|(name, ..)| name != "token_embd.weight");
+        let read = self.tensors.iter().filter(|(name, ..)| !name.ends_with("token_embd.weight"));
         let weights = |name: &str, shape: &[usize]| match name.ends_with("_exps.weight") {
             true => self.chosen * shape[1] * shape[2],
             false => shape.iter().product(),
