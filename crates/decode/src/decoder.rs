@@ -198,6 +198,7 @@ impl Decoder {
     /// A request's prompt as the model will see it. The model has a token for the start of an image,
     /// one for each of its patches, and one for its end. A lone patch token marks the place of the next
     /// image, and is written out as all of those. A place that is written out already stays as it is.
+    /// For Qwen, as its templates write it, the lone token may have its start and its end already.
     pub fn expand_images(&self, request: &Request) -> Result<Vec<u32>> {
         self.intake.expand_images(request)
     }

@@ -19,6 +19,8 @@ pub enum HubError {
     Fetch { name: String, cause: Box<HubError> },
     #[error("{cause}; its weights were not fetched")]
     Unsupported { cause: String },
+    #[error("{model} cannot take images: its tokenizer has no token {token}")]
+    NoImageToken { model: String, token: &'static str },
     #[error("{cause}")]
     NoMatch { cause: String },
     #[error("{what} is not in the cache, and {reason}")]

@@ -97,14 +97,16 @@ impl Hub {
             (_, Some(name)) => Ok(Some(self.tower(name, target)?.into())),
             // With none, loading the model's own says what is missing.
             (Vision::Needed, None) => Ok(self.find_tower(target)?.or(Some(Companion::BuiltIn))),
-            (Vision::IfAny, None) => match self.impatient(Probe::default()).find_tower(target) {
-                Err(HubError::Format(cause)) => Err(HubError::DamagedTower { cause }),
-                Err(cause) => {
-                    (self.report)(Event::TowerUnavailable { cause: &cause });
-                    Ok(None)
+            (Vision::IfAny, None) => {
+                match self.impatient(Probe::default()).find_usable_tower(target) {
+                    Err(HubError::Format(cause)) => Err(HubError::DamagedTower { cause }),
+                    Err(cause) => {
+                        (self.report)(Event::TowerUnavailable { cause: &cause });
+                        Ok(None)
+                    }
+                    found => found,
                 }
-                found => found,
-            },
+            }
         }
     }
 }

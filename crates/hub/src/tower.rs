@@ -1,7 +1,8 @@
 //! Finding a model's vision tower.
 
 use blockdraft_formats::Checkpoint;
-use blockdraft_models::ModelConfig;
+use blockdraft_models::{ModelConfig, VisionConfig};
+use blockdraft_text::Tokenizer;
 
 use crate::cache::Snapshot;
 use crate::choose::Choice;
@@ -38,6 +39,23 @@ impl Hub {
             (Ok(Some(tower)), _) => Ok(Some(tower.into())),
             (_, Some(error)) | (Err(error), _) => Err(error),
             (Ok(None), None) => Ok(None),
+        }
+    }
+
+    /// The same, and an error too if the model's tokenizer cannot write an image, as after its vocabulary
+    /// was cut down for text.
+    pub(crate) fn find_usable_tower(&self, target: &Model) -> Result<Option<Companion>> {
+        let found = self.find_tower(target)?;
+        let tower = match &found {
+            None => return Ok(None),
+            Some(Companion::BuiltIn) => target,
+            Some(Companion::Apart(tower)) => tower,
+        };
+        let markers = VisionConfig::read(tower, &ModelConfig::read(target)?)?.markers();
+        let tokenizer = Tokenizer::load(target)?;
+        match markers.into_iter().find(|marker| tokenizer.encode(marker).len() != 1) {
+            Some(token) => Err(HubError::NoImageToken { model: target.name().to_owned(), token }),
+            None => Ok(found),
         }
     }
 

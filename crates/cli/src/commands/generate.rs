@@ -27,7 +27,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "TEXT", conflicts_with_all = ["raw", "prompt_ids"])]
     system: Option<String>,
     /// A PNG, JPEG or WebP image to put before the text; repeat it for several. With --raw or
-    /// --prompt-ids, a <|patch|> token in the prompt marks the place of each.
+    /// --prompt-ids, a <|patch|> token in the prompt, or Qwen's <|image_pad|>, marks the place of each.
     #[arg(long, value_name = "FILE")]
     image: Vec<PathBuf>,
     /// Print one JSON object in place of the text.

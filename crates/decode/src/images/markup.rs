@@ -8,6 +8,7 @@ use blockdraft_kv::ImageSpan;
 use blockdraft_models::{ModelConfig, Pixels, VisionConfig};
 use blockdraft_text::Tokenizer;
 
+use super::Grid;
 use crate::error::Result;
 use crate::{Error, Image};
 
@@ -20,6 +21,7 @@ pub fn has_vision(tower: &Checkpoint, target: &Checkpoint) -> bool {
 #[derive(Clone)]
 pub(crate) struct Placed {
     pub(crate) span: ImageSpan,
+    pub(crate) grid: Option<Grid>,
     pub(crate) pixels: Arc<Pixels>,
 }
 
@@ -46,7 +48,8 @@ impl ImageMarkup {
         Ok(ImageMarkup { config, start: start?, patch: patch?, end: end? })
     }
 
-    /// The span of each image's place: a lone patch token, or a run of them after a start token.
+    /// The span of each image's place, which is a lone patch token or a run of them, and whether it is
+    /// *framed*: after a start token.
     fn places(&self, prompt: &[u32]) -> Vec<(Range<usize>, bool)> {
         let mut places: Vec<(Range<usize>, bool)> = Vec::new();
         for at in (0..prompt.len()).filter(|&at| prompt[at] == self.patch) {
@@ -63,8 +66,8 @@ impl ImageMarkup {
         let places = self.places(prompt);
         for mark in marks {
             let before = places.iter().zip(placed).rfind(|((span, _), _)| span.end <= *mark);
-            if let Some(((span, is_expanded), image)) = before {
-                *mark += image.span.positions.end + usize::from(!is_expanded) - span.end;
+            if let Some(((span, is_framed), image)) = before {
+                *mark += image.span.positions.end + usize::from(!is_framed) - span.end;
             }
         }
     }
@@ -88,19 +91,23 @@ impl ImageMarkup {
         let mut tokens = Vec::new();
         let mut placed = Vec::new();
         let mut copied = 0;
-        for ((span, is_expanded), image) in places.into_iter().zip(images) {
+        for ((span, is_framed), image) in places.into_iter().zip(images) {
             let found = span.len();
-            let needed = self.config.tokens(&image.pixels);
-            if is_expanded && found != needed {
+            let [rows, columns] = self.config.grid(&image.pixels);
+            let needed = rows * columns;
+            let is_from_template = found == 1 && self.config.is_framed_by_templates();
+            if is_framed && found != needed && !is_from_template {
                 let file = image.name.clone();
                 return Err(Error::PatchTokens { file, found, needed, marker: start_marker });
             }
             tokens.extend(&prompt[copied..span.start]);
-            tokens.extend((!is_expanded).then_some(self.start));
+            tokens.extend((!is_framed).then_some(self.start));
             let positions = tokens.len()..tokens.len() + needed;
             tokens.resize(positions.end, self.patch);
-            tokens.extend((!is_expanded).then_some(self.end));
+            tokens.extend((!is_framed).then_some(self.end));
+            let grid = Grid { start: positions.start, rows, columns };
             placed.push(Placed {
+                grid: self.config.has_grid_positions().then_some(grid),
                 span: ImageSpan { positions, digest: image.digest },
                 pixels: image.pixels.clone(),
             });

@@ -9,6 +9,9 @@ use std::sync::Arc;
 
 use blockdraft_models::Pixels;
 
+/// An image's place, for a model whose positions follow its rows and columns.
+pub(crate) use blockdraft_backend::ImageSpan as Grid;
+
 pub use self::markup::has_vision;
 pub(crate) use self::markup::{ImageMarkup, Placed};
 use crate::Error;

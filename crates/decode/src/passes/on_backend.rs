@@ -6,7 +6,7 @@ use blockdraft_models::{Input, LoadOptions, Model, ModelConfig, VisionTower};
 use blockdraft_verify::{Sampler, Step, Tree};
 
 use super::seeing::BegunImage;
-use super::sequences::Sequence;
+use super::sequences::{Cached, Sequence};
 use super::{Accounts, Passes};
 use crate::Setup;
 use crate::error::Result;
@@ -107,15 +107,18 @@ impl<B: Backend> Passes for OnBackend<B> {
         for &(sequence, tree, path) in paths {
             self.model.commit(&mut self.backend, sequence, path)?;
             let tokens = Vec::from_iter(path.iter().map(|&node| tree.tokens()[node]));
-            kept.push((sequence, tokens, Vec::from_iter(path.iter().map(|node| first_row + node))));
+            let rows = Vec::from_iter(path.iter().map(|node| first_row + node));
+            kept.push((sequence, tokens, rows, self.grids(sequence)));
             first_row += tree.width();
         }
         for (reader, &number) in self.active.iter().enumerate() {
-            let accepted = kept.iter().map(|(own, tokens, rows)| Accepted::new(*own, tokens, rows));
+            let accepted = kept.iter().map(|(own, tokens, rows, grids)| {
+                Accepted::new(*own, tokens, rows).with_images(grids)
+            });
             let target = self.model.target_for(reader);
             self.drafters[number].extend(&mut self.backend, &target, &Vec::from_iter(accepted))?;
         }
-        for (sequence, tokens, _) in kept {
+        for (sequence, tokens, ..) in kept {
             self.sequence(sequence).committed.extend(tokens);
         }
         Ok(())

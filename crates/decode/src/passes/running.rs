@@ -22,11 +22,14 @@ impl dyn Passes + '_ {
         embeddings: impl FnMut(usize) -> Vec<(usize, &'a [f32])>,
     ) -> Result<()> {
         let embeddings = Vec::from_iter((0..chunks.len()).map(embeddings));
-        let inputs = chunks.iter().zip(&embeddings).map(|(chunk, embeddings)| {
-            Input::new(chunk.sequence, &chunk.chain, chunk.logits)
-                .kept()
-                .with_embeddings(embeddings)
-        });
+        let grids = Vec::from_iter(chunks.iter().map(|chunk| self.grids(chunk.sequence)));
+        let inputs =
+            chunks.iter().zip(&embeddings).zip(&grids).map(|((chunk, embeddings), grids)| {
+                Input::new(chunk.sequence, &chunk.chain, chunk.logits)
+                    .kept()
+                    .with_embeddings(embeddings)
+                    .with_images(grids)
+            });
         self.forward(&Vec::from_iter(inputs))
     }
 
@@ -40,8 +43,9 @@ impl dyn Passes + '_ {
 
     /// Runs the target over a tree for each of `sequences`, with logits for every node.
     pub(crate) fn forward_trees(&mut self, sequences: &[usize], trees: &[&Tree]) -> Result<()> {
-        let inputs = sequences.iter().zip(trees).map(|(&sequence, tree)| {
-            let input = Input::new(sequence, tree, Logits::All);
+        let grids = Vec::from_iter(sequences.iter().map(|&sequence| self.grids(sequence)));
+        let inputs = sequences.iter().zip(trees).zip(&grids).map(|((&sequence, tree), grids)| {
+            let input = Input::new(sequence, tree, Logits::All).with_images(grids);
             // A lone anchor is sure to be committed, which saves recurrent layers a second walk.
             if tree.width() == 1 { input.kept() } else { input }
         });

@@ -7,12 +7,15 @@ use blockdraft_kv::{ImageSpan, Scope, Sequences, Text};
 use super::OnBackend;
 use crate::Error;
 use crate::error::Result;
+use crate::images::Grid;
 
 #[derive(Clone, Default)]
 pub(super) struct Sequence {
     pub(super) committed: Vec<u32>,
     /// Those among the committed tokens, and in the prompt that is being read.
     images: Vec<ImageSpan>,
+    /// The same images, if the model places them in grids.
+    grids: Vec<Grid>,
     scope: Scope,
 }
 
@@ -25,7 +28,9 @@ pub(crate) trait Cached: Sequences {
     /// None if every cache can go back to any position, else the longest window among those that cannot.
     fn retained(&self) -> Option<usize>;
     /// Says whose prompt a sequence is about to read, and where its images are.
-    fn assign(&mut self, sequence: usize, scope: Scope, images: Vec<ImageSpan>);
+    fn assign(&mut self, sequence: usize, scope: Scope, images: Vec<ImageSpan>, grids: Vec<Grid>);
+    /// What every pass of a sequence must be told of its images.
+    fn grids(&self, sequence: usize) -> Vec<Grid>;
     /// A sequence's pages in the target's layers that see every position. The others' follow from those.
     fn pages(&self, sequence: usize) -> &[u32];
     fn pages_in_use(&self) -> usize;
@@ -57,9 +62,10 @@ impl<B: Backend> Sequences for OnBackend<B> {
         let kept = self.model.truncate(sequence, len);
         let drafters = self.active.iter().map(|&own| self.drafters[own].truncate(sequence, kept));
         let also_kept = drafters.fold(kept, usize::min);
-        let Sequence { committed, images, .. } = self.sequence(sequence);
+        let Sequence { committed, images, grids, .. } = self.sequence(sequence);
         committed.truncate(also_kept);
         images.retain(|image| image.positions.start < also_kept);
+        grids.retain(|grid| grid.start < also_kept);
         if also_kept != kept {
             self.truncate(sequence, 0);
         }
@@ -87,10 +93,15 @@ impl<B: Backend> Cached for OnBackend<B> {
         self.following().map(Drafter::retained).fold(self.model.config().reach(), Option::max)
     }
 
-    fn assign(&mut self, sequence: usize, scope: Scope, images: Vec<ImageSpan>) {
+    fn assign(&mut self, sequence: usize, scope: Scope, images: Vec<ImageSpan>, grids: Vec<Grid>) {
         let sequence = self.sequence(sequence);
         sequence.scope = scope;
         sequence.images = images;
+        sequence.grids = grids;
+    }
+
+    fn grids(&self, sequence: usize) -> Vec<Grid> {
+        self.sequences.get(sequence).map(|own| own.grids.clone()).unwrap_or_default()
     }
 
     fn pages(&self, sequence: usize) -> &[u32] {

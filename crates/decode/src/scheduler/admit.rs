@@ -103,7 +103,7 @@ impl<'a> Scheduler<'a> {
         job.sequence = sequence;
         job.restore = Restore::Due;
         job.keep_marked(&mut self.cache, &*self.decoder.passes);
-        self.decoder.passes.assign(sequence, job.scope, job.images.clone());
+        self.decoder.passes.assign(sequence, job.scope, job.images.clone(), job.grids.clone());
         // A cached text shares more with this one than the cache could go back to. A later request
         // may well share the same, so this one leaves a checkpoint where the two part.
         if self.leaves_checkpoints() && hit.shared >= hit.len + WORTH_SHARING {

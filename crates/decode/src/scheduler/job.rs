@@ -12,7 +12,7 @@ use blockdraft_verify::{Constraint, Guesser, Planner, Sampler, Speculation, Step
 use super::copying::Copying;
 use super::stored::Restore;
 use crate::error::Result;
-use crate::images::Placed;
+use crate::images::{Grid, Placed};
 use crate::passes::Passes;
 use crate::writer::Writer;
 use crate::{Decoder, Listener, Logprobs, Prepared};
@@ -23,6 +23,8 @@ pub(super) struct Job<'a> {
     /// Where its images are, and their pixels in the same order.
     pub(super) images: Vec<ImageSpan>,
     pub(super) pixels: Vec<Arc<Pixels>>,
+    /// Empty unless the model places images in grids.
+    pub(super) grids: Vec<Grid>,
     pub(super) scope: Scope,
     /// The number of its submission, which jobs that were submitted together share.
     pub(super) group: usize,
@@ -76,8 +78,9 @@ impl<'a> Job<'a> {
         let stream = tokenizer.stream(&request.stops)?;
         let mut marks = request.marks.clone();
         marks.push(request.prompt.len().saturating_sub(request.generation_prompt.max(1)));
+        let grids = images.iter().filter_map(|image| image.grid).collect();
         let (images, pixels) =
-            images.into_iter().map(|Placed { span, pixels }| (span, pixels)).unzip();
+            images.into_iter().map(|Placed { span, pixels, .. }| (span, pixels)).unzip();
         Ok(Job {
             marks,
             shared_starts: request.marks,
@@ -86,6 +89,7 @@ impl<'a> Job<'a> {
             tokens: request.prompt,
             images,
             pixels,
+            grids,
             scope: request.cache_scope,
             group,
             embedded: Vec::new(),

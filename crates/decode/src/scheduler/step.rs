@@ -152,6 +152,7 @@ impl Decoder {
         let anchors =
             jobs.iter().zip(guessers).zip(&shortlists).map(|((job, guesser), shortlist)| {
                 Anchor::new(job.sequence, guesser.anchor())
+                    .with_images(&job.grids)
                     .with_sampler(&job.sampler)
                     .with_shortlist(shortlist.as_ref())
             });

@@ -9,6 +9,7 @@ use crate::error::Result;
 use crate::parts::{Rope, UsualRope, positive};
 use crate::spec::{
     Attention, DrafterFamily, Fingerprinted, Gate, LayerSpec, ModelSpec, Name, Norm, Norms, Tower,
+    TowerKind,
 };
 
 pub(super) const ARCHITECTURE: Architecture = Architecture {
@@ -26,7 +27,7 @@ const NORMS_AFTER: [Name; 2] = [
 const TOWER: Tower = Tower {
     markers: ["<|image_start|>", "<|patch|>", "<|image_end|>"],
     projector: "muse-glimmer",
-    reads_by_rows: is_named_1_5,
+    kind: TowerKind::Glimmer { reads_by_rows: is_named_1_5 },
 };
 
 fn describe(file: &Settings<'_>) -> Result<ModelSpec> {

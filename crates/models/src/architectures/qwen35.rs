@@ -5,7 +5,9 @@ use blockdraft_backend::StateShape;
 use super::{Architecture, Settings, Usual};
 use crate::error::Result;
 use crate::parts::UsualRope;
-use crate::spec::{Attention, Fingerprinted, Gate, LayerSpec, Mixer, ModelSpec, Name, Norm, Norms};
+use crate::spec::{
+    Attention, Fingerprinted, Gate, LayerSpec, Mixer, ModelSpec, Name, Norm, Norms, Tower,
+};
 
 pub(super) const ARCHITECTURE: Architecture = Architecture {
     in_json: &["qwen3_5", "qwen3_5_text"],
@@ -39,6 +41,7 @@ fn describe(file: &Settings<'_>) -> Result<ModelSpec> {
     Ok(ModelSpec {
         final_norm: norm(Name::FINAL_NORM),
         mtp: Some(full),
+        tower: Some(Tower::QWEN),
         // Ollama keeps the tower in the model's GGUF, under the last two.
         apart: &["mtp.", "model.visual.", "v.", "mm."],
         fingerprinted: Fingerprinted::MixerNorms,

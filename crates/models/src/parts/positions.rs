@@ -61,7 +61,8 @@ impl<B: Backend> Positions<B> {
                 *frequency /= f64::from(divisor);
             }
         }
-        let rotation = Rotation::new(weights.backend, &frequencies, rope.gain)?;
+        let rotation = Rotation::new(weights.backend, &frequencies, rope.gain)?
+            .with_image_pairs(rope.image_pairs.unwrap_or_default());
         self.ropes.push(Angles { rope, rotation, values: Default::default() });
         Ok(self.ropes.len() - 1)
     }

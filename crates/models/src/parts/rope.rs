@@ -6,6 +6,10 @@ use blockdraft_formats::{Fields, FormatError};
 
 use super::Names;
 
+const SECTIONS: &str = "rope.dimension_sections";
+/// What transformers has for an image's rows and columns where a file does not say.
+const USUAL_IMAGE_PAIRS: [usize; 2] = [11, 10];
+
 /// A rotary position embedding: how fast each pair of a head's channels turns.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rope {
@@ -15,6 +19,9 @@ pub struct Rope {
     scaling: Option<Scaling>,
     /// Multiplies every cosine and sine.
     pub gain: f32,
+    /// The pairs that turn with an image's rows and with its columns, if the model's tower places tokens
+    /// in a grid. Otherwise the key that asks for something else, which matters only to images.
+    pub(crate) image_pairs: Result<[usize; 2], &'static str>,
 }
 
 /// What an architecture has where a file does not say.
@@ -109,7 +116,13 @@ impl Rope {
         let theta = positive(holder(theta_key), theta_key, Some(usual.theta))?;
         let (scaling, gain) = read_scaling(keys, &scaling, names)?;
         let more_gain = positive(keys, "rope.scaling.attn_factor", Some(1.0))?;
-        Ok(Rope { theta, channels, scaling, gain: gain * more_gain as f32 })
+        let sections = names.pick("mrope_section", SECTIONS);
+        let order = names.pick("mrope_interleaved", "rope.mrope_interleaved");
+        let image_pairs = match holder(order).get(order) {
+            Ok(None | Some(true)) => image_pairs(holder(sections), sections),
+            _ => Err(order),
+        };
+        Ok(Rope { theta, channels, scaling, gain: gain * more_gain as f32, image_pairs })
     }
 
     /// Radians per position for each pair of channels.
@@ -143,12 +156,20 @@ impl Rope {
 
 /// M-RoPE deals pairs out to four axes. Text has its position on the first three, and 0 on the last.
 fn refuse_other_axes(keys: &Fields<'_>) -> Result<(), FormatError> {
-    const SECTIONS: &str = "rope.dimension_sections";
     keys.expect("rope.section_order", "tyxz")?;
     if keys.get::<Vec<usize>>(SECTIONS)?.iter().flatten().skip(3).any(|&pairs| pairs > 0) {
         return Err(keys.refuse(SECTIONS, "0 in its fourth place: that axis is not supported"));
     }
     Ok(())
+}
+
+/// `key` lists the pairs for time, rows and columns.
+fn image_pairs(keys: &Fields<'_>, key: &'static str) -> Result<[usize; 2], &'static str> {
+    match keys.get::<Vec<usize>>(key).map_err(|_| key)?.as_deref() {
+        None => Ok(USUAL_IMAGE_PAIRS),
+        Some(&[_, rows, columns] | &[_, rows, columns, 0]) => Ok([rows, columns]),
+        Some(_) => Err(key),
+    }
 }
 
 /// The scaling that `nested`, inside `keys`, describes, and its gain.

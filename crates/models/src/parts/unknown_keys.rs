@@ -33,7 +33,6 @@ const HARMLESS: &[&str] = &[
     "original_max_position_embeddings",
     "output_attentions",
     "partial_rotary_factor",
-    "rope.mrope_interleaved",
     "rope.mrope_section",
     "rope.scaling.",
     "rope_theta",

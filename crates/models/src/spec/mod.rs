@@ -7,10 +7,12 @@
 mod layer;
 mod model;
 mod norm;
+mod tower;
 
 pub use layer::{
     Attention, ExpertNames, Experts, FeedForward, Gate, LayerSpec, Mixer, Temperature,
 };
+pub(crate) use model::Fingerprinted;
 pub use model::{DrafterFamily, ModelSpec};
-pub(crate) use model::{Fingerprinted, Tower};
 pub use norm::{Gains, Name, Norm, Norms};
+pub(crate) use tower::{Tower, TowerKind};

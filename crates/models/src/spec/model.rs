@@ -1,8 +1,6 @@
 //! A whole model: its layers, what surrounds them, and where a file keeps it.
 
-use blockdraft_formats::Fields;
-
-use super::{LayerSpec, Norm};
+use super::{LayerSpec, Norm, Tower};
 use crate::parts::LayerShape;
 
 /// What a target computes.
@@ -33,17 +31,6 @@ pub struct ModelSpec {
     /// Whether years of tools have left keys in its `config.json`, which transformers ignores.
     pub(crate) has_stray_keys: bool,
     pub(crate) fingerprinted: Fingerprinted,
-}
-
-/// What is particular to an architecture's vision tower.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Tower {
-    /// The tokens for an image's start, each of its patches, and its end.
-    pub(crate) markers: [&'static str; 3],
-    /// The `projector_type` of its mmproj files.
-    pub(crate) projector: &'static str,
-    /// Whether a file that does not say reads its position table row by row.
-    pub(crate) reads_by_rows: fn(&Fields<'_>) -> bool,
 }
 
 /// The norms that [`fingerprint`](crate::fingerprint) hashes. Trained drafters record the result, so an

@@ -3,106 +3,58 @@
 use blockdraft_formats::{Checkpoint, Fields};
 
 use super::processor::Processor;
+use super::{glimmer, qwen};
 use crate::error::Result;
 use crate::parts::{Names, positive, refuse_unknown};
+use crate::spec::{Tower, TowerKind};
 use crate::{ModelConfig, ModelError};
 
 /// A vision tower's dimensions, and how it wants its images.
 #[derive(Clone, Debug)]
 pub struct VisionConfig {
+    pub(super) design: Design,
     pub(super) layers: usize,
     pub(super) width: usize,
     pub(super) heads: usize,
     pub(super) mlp_width: usize,
-    pub(super) adapter_width: usize,
     pub(super) epsilon: f32,
     pub(super) theta: f32,
     /// Pixels along a patch.
     pub(super) patch: usize,
     /// Patches along a token.
     pub(super) merge: usize,
-    /// Patches along a window, and entries along the position table.
-    pub(super) window: usize,
+    /// Entries along the position table.
+    pub(super) table_side: usize,
     /// The frames that the stored patch embedding reads.
     pub(super) frames: usize,
-    /// Whether patches are counted along the position table as if the image's sides were exchanged.
-    pub(super) exchanges_sides: bool,
     pub(super) processor: Processor,
-    markers: [&'static str; 3],
-    /// Whether each layer sees the whole image, if the file lists that.
-    listed_full: Option<Vec<bool>>,
+    pub(super) markers: [&'static str; 3],
 }
 
-pub(super) fn position_table(names: Names) -> &'static str {
-    let long = "model.vision_tower.patch_embedder.position_embedding_table.weight";
-    names.pick(long, "v.position_embd.weight")
-}
-
-pub(super) fn projection(names: Names) -> &'static str {
-    names.pick("model.vision_projection.weight", "mm.2.weight")
+/// The kind of tower, with the settings that only it has.
+#[derive(Clone, Debug)]
+pub(super) enum Design {
+    Glimmer(glimmer::Settings),
+    Qwen,
 }
 
 impl VisionConfig {
     /// Reads the settings of the tower in `checkpoint`, and refuses one that does not fit `target`.
     pub fn read(checkpoint: &Checkpoint, target: &ModelConfig) -> Result<VisionConfig> {
-        let Some(tower) = target.spec.tower else {
+        let Some(Tower { markers, projector, kind }) = target.spec.tower else {
             return Err(ModelError::NoVision { model: target.name.clone() });
         };
-        let names = Names::of(checkpoint);
-        let top = checkpoint.config()?;
-        let keys = tower_keys(checkpoint, tower.projector, target)?;
-        let [found, adapter_width] = checkpoint.matrix(projection(names))?.shape();
-        if found != target.hidden {
-            let (tower, model) = (checkpoint.name().to_owned(), target.name.clone());
-            return Err(ModelError::TowerWidth { tower, model, found, needed: target.hidden });
-        }
-        keys.expect("hidden_act", "gelu")?;
-        top.expect("projector_hidden_act", "gelu")?;
-        top.expect("clip.use_silu", false)?;
+        let keys = tower_keys(checkpoint, projector, target)?;
+        checkpoint.config()?.expect("clip.use_silu", false)?;
         keys.expect("num_channels", 3_usize)?;
         if keys.get::<Vec<i64>>("feature_layer")?.is_some_and(|layers| !layers.is_empty()) {
             return Err(keys.refuse("feature_layer", "absent: only the last layer is read").into());
         }
-
-        let size = |long, short| keys.size(names.pick(long, short), None);
-        let (layers, width) =
-            (size("num_hidden_layers", "block_count")?, size("hidden_size", "embedding_length")?);
-        let heads_key = names.pick("num_attention_heads", "attention.head_count");
-        let heads = keys.size(heads_key, None)?;
-        if !width.is_multiple_of(4 * heads) {
-            let needed = format!("a number that cuts {width} into heads of a multiple of 4");
-            return Err(keys.refuse(heads_key, needed).into());
-        }
-        keys.expect(names.pick("head_dim", "attention.head_dim"), width / heads)?;
-        keys.expect(names.pick("num_key_value_heads", "attention.head_count_kv"), heads)?;
-        let window = checkpoint.matrix(position_table(names))?.shape()[0].isqrt();
-        keys.expect("pos_emb_height", window)?;
-        keys.expect("pos_emb_width", window)?;
-
-        let sizes @ [patch, merge, frames] = [
-            bounded(&keys, "patch_size", 14, 64)?,
-            bounded(&keys, names.pick("merge_size", "spatial_merge_size"), 2, 8)?,
-            if names.is_gguf() { 1 } else { bounded(&keys, "patch_temporal", 2, 8)? },
-        ];
-        let epsilon_key = names.pick("layer_norm_eps", "attention.layer_norm_epsilon");
-        let config = VisionConfig {
-            layers,
-            width,
-            heads,
-            mlp_width: size("intermediate_size", "feed_forward_length")?,
-            adapter_width,
-            epsilon: keys.get(epsilon_key)?.unwrap_or(1e-5),
-            theta: theta(&keys, names)?,
-            patch,
-            merge,
-            window,
-            frames,
-            exchanges_sides: !keys
-                .get("use_ij_pos_encoding")?
-                .unwrap_or((tower.reads_by_rows)(&top)),
-            processor: Processor::read(checkpoint, &keys, sizes)?,
-            markers: tower.markers,
-            listed_full: listed_full(&keys, layers)?,
+        let config = match kind {
+            TowerKind::Glimmer { reads_by_rows } => {
+                glimmer::read(checkpoint, &keys, target, markers, reads_by_rows)?
+            }
+            TowerKind::Qwen => qwen::read(checkpoint, &keys, target, markers)?,
         };
         refuse_unknown(&keys)?;
         Ok(config)
@@ -113,14 +65,33 @@ impl VisionConfig {
         self.markers
     }
 
+    /// Whether chat templates write an image's start and end too, around one patch token.
+    pub fn is_framed_by_templates(&self) -> bool {
+        matches!(self.design, Design::Qwen)
+    }
+
+    /// Whether the text model places an image's tokens in a [grid](Self::grid), so that its passes need
+    /// [`Input::with_images`](crate::Input::with_images).
+    pub fn has_grid_positions(&self) -> bool {
+        matches!(self.design, Design::Qwen)
+    }
+
+    /// Whether a layer sees the whole image.
     pub(super) fn is_full(&self, layer: usize) -> bool {
-        let usual = layer % 4 == 3 || layer + 1 == self.layers;
-        self.listed_full.as_ref().map_or(usual, |listed| listed[layer])
+        match &self.design {
+            Design::Glimmer(own) => own.is_full(layer, self.layers),
+            Design::Qwen => true,
+        }
     }
 
     /// The values in a patch.
     pub(super) fn patch_len(&self) -> usize {
         3 * self.patch.pow(2)
+    }
+
+    /// The values in a token's patches, as they leave the last layer.
+    pub(super) fn merged_width(&self) -> usize {
+        self.width * self.merge.pow(2)
     }
 }
 
@@ -148,10 +119,41 @@ fn tower_keys<'a>(
     Ok(top.section("clip.vision"))
 }
 
-fn theta(keys: &Fields<'_>, names: Names) -> Result<f32> {
+/// Refuses a tower whose last matrix, `projection`, does not fit `target`. Returns that matrix's inputs.
+pub(super) fn projected_from(
+    checkpoint: &Checkpoint,
+    projection: &str,
+    target: &ModelConfig,
+) -> Result<usize> {
+    let [found, inputs] = checkpoint.matrix(projection)?.shape();
+    if found != target.hidden {
+        let (tower, model) = (checkpoint.name().to_owned(), target.name.clone());
+        return Err(ModelError::TowerWidth { tower, model, found, needed: target.hidden });
+    }
+    Ok(inputs)
+}
+
+/// The number at `key`, which must cut `width` into heads of a multiple of `step` channels.
+pub(super) fn heads(
+    keys: &Fields<'_>,
+    names: Names,
+    key: &str,
+    [width, step]: [usize; 2],
+) -> Result<usize> {
+    let heads = keys.size(key, None)?;
+    if !width.is_multiple_of(step * heads) {
+        let needed = format!("a number that cuts {width} into heads of a multiple of {step}");
+        return Err(keys.refuse(key, needed).into());
+    }
+    keys.expect(names.pick("head_dim", "attention.head_dim"), width / heads)?;
+    keys.expect(names.pick("num_key_value_heads", "attention.head_count_kv"), heads)?;
+    Ok(heads)
+}
+
+pub(super) fn theta(keys: &Fields<'_>, names: Names) -> Result<f32> {
     let (nested, key) =
         (keys.object("rope_parameters"), names.pick("rope_theta", "rope.freq_base"));
-    // The first release calls its RoPE "default", and transformers reads that as "axial".
+    // First releases call their RoPE "default", and transformers reads that as "axial".
     if nested.get("rope_type")? != Some("default") {
         nested.expect("rope_type", "axial")?;
     }
@@ -163,14 +165,4 @@ fn theta(keys: &Fields<'_>, names: Names) -> Result<f32> {
 pub(super) fn bounded(keys: &Fields<'_>, key: &str, default: usize, most: usize) -> Result<usize> {
     let size = keys.size(key, Some(default))?;
     if size > most { Err(keys.refuse(key, format!("at most {most}")).into()) } else { Ok(size) }
-}
-
-fn listed_full(keys: &Fields<'_>, layers: usize) -> Result<Option<Vec<bool>>> {
-    const KINDS: [&str; 2] = ["window_attention", "full_attention"];
-    let Some(kinds) = keys.get::<Vec<&str>>("layer_types")? else { return Ok(None) };
-    if kinds.len() != layers || kinds.iter().any(|kind| !KINDS.contains(kind)) {
-        let needed = format!("one of {KINDS:?} for each of {layers} layers");
-        return Err(keys.refuse("layer_types", needed).into());
-    }
-    Ok(Some(kinds.iter().map(|&kind| kind == KINDS[1]).collect()))
 }

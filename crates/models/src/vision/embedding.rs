@@ -6,7 +6,7 @@ use blockdraft_backend::{Activation, Backend, KvShape};
 
 use super::layer::{Scratch, WindowState};
 use super::windows::Window;
-use super::{Patches, VisionConfig, VisionTower};
+use super::{Parts, Patches, VisionConfig, VisionTower};
 use crate::error::Result;
 
 /// Tokens in one pass of the projector.
@@ -42,10 +42,10 @@ impl<B: Backend> VisionTower<B> {
     /// Starts what [`embed`](Self::embed) does, for [`advance`](Self::advance) to carry on.
     pub fn begin(&self, b: &mut B, patches: &Patches) -> Result<Embedding<B>> {
         let config @ &VisionConfig { width, heads, .. } = &self.config;
-        let windows = Window::cover(patches.grid, config.window);
+        let windows = Window::cover(patches.grid, config);
         let all = Vec::from_iter(0..windows.len());
         let mut tasks = VecDeque::from_iter(all.iter().map(|&window| (window, Task::Enter)));
-        for layer in 0..self.layers.len() {
+        for layer in 0..config.layers {
             for group in all.chunks(if config.is_full(layer) { all.len() } else { 1 }) {
                 let mut keys = 0;
                 for &window in group {
@@ -74,6 +74,8 @@ impl<B: Backend> VisionTower<B> {
         allowance: &mut usize,
     ) -> Result<bool> {
         let config @ &VisionConfig { width, heads, .. } = &self.config;
+        let Parts { patch_embedding, position_table, first_norm, layers, last_norm, .. } =
+            &self.parts;
         let Embedding { windows, tasks, states, scratch, merged } = embedding;
         while *allowance > 0
             && let Some((index, task)) = tasks.pop_front()
@@ -84,20 +86,22 @@ impl<B: Backend> VisionTower<B> {
                 Task::Enter => {
                     b.write(&mut state.angles, &window.angles(config), width / heads)?;
                     b.write(&mut s.expanded, &window.pixels(patches), config.patch_len())?;
-                    b.write(&mut s.normed, &window.positions(&self.position_table, config), width)?;
-                    b.project_add(&mut s.normed, &s.expanded, &self.patch_embedding)?;
-                    self.first_norm.apply(b, &mut state.residual, &s.normed)?;
+                    let sum =
+                        if first_norm.is_some() { &mut s.normed } else { &mut state.residual };
+                    b.write(sum, &window.positions(position_table, config), width)?;
+                    b.project_add(sum, &s.expanded, patch_embedding)?;
+                    if let Some(norm) = first_norm {
+                        norm.apply(b, &mut state.residual, &s.normed)?;
+                    }
                 }
-                Task::Store { layer, before } => {
-                    self.layers[layer].store(b, state, before, scratch)?
-                }
+                Task::Store { layer, before } => layers[layer].store(b, state, before, scratch)?,
                 Task::Update { layer, keys } => {
-                    self.layers[layer].update(b, state, keys, scratch)?;
+                    layers[layer].update(b, state, keys, scratch)?;
                     // Attention takes 2 × width products for a key, and half a layer some 6 × width².
                     cost += window.len() * keys / (3 * width);
                 }
                 Task::Merge => {
-                    self.last_norm.apply(b, &mut s.normed, &state.residual)?;
+                    last_norm.apply(b, &mut s.normed, &state.residual)?;
                     window.merge_into(merged, &b.read(&s.normed)?, config);
                     *state = WindowState::new(0);
                 }
@@ -111,15 +115,24 @@ impl<B: Backend> VisionTower<B> {
     pub fn finish(&self, b: &mut B, embedding: Embedding<B>) -> Result<Vec<f32>> {
         assert!(embedding.tasks.is_empty(), "{} tasks are left", embedding.tasks.len());
         drop(embedding.scratch);
-        let columns = self.config.width * self.config.merge.pow(2);
-        let ([mut x, mut y], mut embeddings): ([B::Buffer; 2], _) = (Default::default(), vec![]);
+        let (Parts { projector, closing_norm, .. }, columns) =
+            (&self.parts, self.config.merged_width());
+        let (mut buffers, mut embeddings): ([B::Buffer; 2], _) = (Default::default(), vec![]);
         for rows in embedding.merged.chunks(PROJECTOR_ROWS * columns) {
-            b.write(&mut x, rows, columns)?;
-            self.adapter[0].apply(b, &mut y, &x, Activation::Gelu)?;
-            self.adapter[1].apply(b, &mut x, &y, Activation::Gelu)?;
-            b.project(&x, &mut [(&self.projection, &mut y)])?;
-            b.rms_norm(&mut x, &y, &self.closing_norm)?;
-            embeddings.extend(b.read(&x)?);
+            // Each has the same part in every pass, so the first pass gives both their sizes.
+            let [mut x, mut y] = buffers.each_mut();
+            b.write(x, rows, columns)?;
+            for (index, linear) in projector.iter().enumerate() {
+                let is_last = index + 1 == projector.len();
+                let activation = if is_last { Activation::Identity } else { Activation::Gelu };
+                linear.apply(b, y, x, activation)?;
+                std::mem::swap(&mut x, &mut y);
+            }
+            if let Some(norm) = closing_norm {
+                b.rms_norm(y, x, norm)?;
+                std::mem::swap(&mut x, &mut y);
+            }
+            embeddings.extend(b.read(x)?);
         }
         Ok(embeddings)
     }

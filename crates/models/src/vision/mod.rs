@@ -1,13 +1,18 @@
-//! A vision tower with windowed attention, which turns an image into rows for the text model.
+//! The vision towers, which turn an image into rows for the text model. [`glimmer`] and [`qwen`] each
+//! read and load one kind, and the rest runs either.
 //!
-//! Patches go through it one window at a time, so only the residual stream and one layer's keys and
-//! values grow with the image. For the real tower and its largest image, each of those is 96 MiB.
+//! Patches go through a tower one window at a time, so only the residual stream and one layer's keys and
+//! values grow with the image. For Glimmer's tower and its largest image, each of those is 96 MiB.
 
+mod affine;
 mod config;
 mod embedding;
+mod glimmer;
+mod grid;
 mod layer;
 mod patches;
 mod processor;
+mod qwen;
 mod resize;
 mod windows;
 
@@ -15,9 +20,11 @@ use blockdraft_backend::{Backend, KvFormat, Norm};
 use blockdraft_formats::Checkpoint;
 use blockdraft_quant::{Encoded, Format};
 
+use self::affine::{LayerNorm, Linear};
+use self::config::Design;
 pub use self::config::VisionConfig;
 pub use self::embedding::Embedding;
-use self::layer::{Layer, LayerNorm, Linear};
+use self::layer::Layer;
 pub use self::patches::Patches;
 pub use self::resize::Pixels;
 use crate::error::Result;
@@ -28,15 +35,20 @@ use crate::{LoadOptions, ModelConfig};
 pub struct VisionTower<B: Backend> {
     config: VisionConfig,
     kv: KvFormat,
+    parts: Parts<B>,
+}
+
+/// A tower's weights, in the order of their use.
+struct Parts<B: Backend> {
     patch_embedding: B::Matrix,
     /// `[side, side, width]`, which the host samples.
     position_table: Vec<f32>,
-    first_norm: LayerNorm<B>,
+    first_norm: Option<LayerNorm<B>>,
     layers: Vec<Layer<B>>,
     last_norm: LayerNorm<B>,
-    adapter: [Linear<B>; 2],
-    projection: B::Matrix,
-    closing_norm: Norm<B>,
+    /// With a GELU between each and the next.
+    projector: Vec<Linear<B>>,
+    closing_norm: Option<Norm<B>>,
 }
 
 impl<B: Backend> VisionTower<B> {
@@ -48,36 +60,17 @@ impl<B: Backend> VisionTower<B> {
         options: LoadOptions,
     ) -> Result<Self> {
         let (config, names) = (VisionConfig::read(checkpoint, target)?, Names::of(checkpoint));
-        let mut source = Weights::new(b, checkpoint, options.quantization);
-        let weights = &mut source;
-        let (width, between) = (config.width, config.adapter_width);
-        let mut norm = |long, short| LayerNorm::load(weights, names.pick(long, short), &config);
-        let first_norm = norm("model.vision_tower.ln_pre", "v.pre_ln")?;
-        let last_norm = norm("model.vision_tower.ln_post", "v.post_ln")?;
-        let mut adapt = |long, short, inputs| {
-            Linear::without_bias(weights, names.pick(long, short), [between, inputs])
+        let mut weights = Weights::new(b, checkpoint, options.quantization);
+        let (parts, root) = match &config.design {
+            Design::Glimmer(own) => {
+                (glimmer::load(&mut weights, names, (&config, own), target)?, glimmer::ROOT)
+            }
+            Design::Qwen => (qwen::load(&mut weights, names, &config, target)?, qwen::ROOT),
         };
-        let adapter = [
-            adapt("model.vision_adapter.fc1", "mm.0", width * config.merge.pow(2))?,
-            adapt("model.vision_adapter.fc2", "mm.1", between)?,
-        ];
-        let layers = (0..config.layers).map(|index| Layer::load(weights, names, &config, index));
-        let tower = VisionTower {
-            layers: layers.collect::<Result<_>>()?,
-            // Eight bits would save little here, and cost accuracy in every layer.
-            kv: if options.kv == KvFormat::F32 { KvFormat::F32 } else { KvFormat::F16 },
-            patch_embedding: load_patch_embedding(weights, &config)?,
-            position_table: weights
-                .floats(config::position_table(names), &[config.window.pow(2), width])?,
-            first_norm,
-            last_norm,
-            adapter,
-            projection: weights.matrix(config::projection(names), [target.hidden, between])?,
-            closing_norm: weights.uniform_norm(1.0, target.hidden, target.layer.epsilon)?,
-            config,
-        };
-        source.finish(|name| !names.is_gguf() && !name.starts_with("model.vision_"))?;
-        Ok(tower)
+        weights.finish(|name| !names.is_gguf() && !name.starts_with(root))?;
+        // Eight bits would save little here, and cost accuracy in every layer.
+        let kv = if options.kv == KvFormat::F32 { KvFormat::F32 } else { KvFormat::F16 };
+        Ok(VisionTower { config, kv, parts })
     }
 
     /// The tower's dimensions.
@@ -99,21 +92,16 @@ impl<B: Backend> VisionTower<B> {
     }
 }
 
-/// Safetensors have columns for each frame of a video. An image is the same in every frame, so they
-/// are summed, as they are already in a GGUF.
-fn load_patch_embedding<B: Backend>(
-    weights: &mut Weights<'_, B>,
-    config: &VisionConfig,
+/// A patch embedding with rows of `columns`. What is `stored` has a run of `len` weights for each of a
+/// video's `frames` in turn. An image is the same in every frame, so those are summed.
+fn summed_frames<B: Backend>(
+    b: &mut B,
+    stored: &[f32],
+    [frames, len]: [usize; 2],
+    columns: usize,
 ) -> Result<B::Matrix> {
-    let (&VisionConfig { width, patch, frames, .. }, len) = (config, config.patch_len());
-    let stored = if weights.is_gguf() {
-        weights.floats("v.patch_embd.weight", &[width, 3, patch, patch])?
-    } else {
-        let name = "model.vision_tower.patch_embedder.patch_embedding.weight";
-        weights.floats(name, &[width, frames * len])?
-    };
     let summed = stored
         .chunks(frames * len)
-        .flat_map(|row| (0..len).map(move |column| row[column..].iter().step_by(len).sum::<f32>()));
-    Ok(weights.backend.matrix(&Encoded::from_floats(Format::F32, &Vec::from_iter(summed), len))?)
+        .flat_map(|runs| (0..len).map(move |at| runs[at..].iter().step_by(len).sum::<f32>()));
+    Ok(b.matrix(&Encoded::from_floats(Format::F32, &Vec::from_iter(summed), columns))?)
 }

@@ -1,48 +1,66 @@
 //! The windows of a grid of patches, and what the host works out for the patches of each.
 
-use std::ops::Range;
-
+use super::config::Design;
 use super::{Patches, VisionConfig};
 
-/// A rectangle of patches. Its rows in a buffer are in raster order.
+/// The patches in a window of a tower whose attention has no windows of its own.
+const RUN: usize = 1024;
+
+/// Patches that go through a layer together.
 pub(super) struct Window {
     grid: [usize; 2],
-    rows: Range<usize>,
-    columns: Range<usize>,
+    /// Each patch's row and column in the grid, in the order of its rows in a buffer.
+    places: Vec<(usize, usize)>,
 }
 
 impl Window {
-    /// Squares of `side` patches, cut short at the edges of `grid`.
-    pub(super) fn cover(grid: [usize; 2], side: usize) -> Vec<Window> {
-        let spans = |len: usize| (0..len).step_by(side).map(move |at| at..len.min(at + side));
-        let across = |rows: Range<usize>| {
-            spans(grid[1]).map(move |columns| Window { grid, rows: rows.clone(), columns })
-        };
-        spans(grid[0]).flat_map(across).collect()
+    /// For Glimmer, squares the size of its position table, cut short at the edges of `grid`. For Qwen,
+    /// runs in raster order.
+    pub(super) fn cover(grid @ [rows, columns]: [usize; 2], config: &VisionConfig) -> Vec<Window> {
+        let spans = |len: usize, step| (0..len).step_by(step).map(move |at| at..len.min(at + step));
+        let mut windows = Vec::new();
+        match config.design {
+            Design::Glimmer(_) => {
+                for down in spans(rows, config.table_side) {
+                    for across in spans(columns, config.table_side) {
+                        let places = down.clone().flat_map(|y| across.clone().map(move |x| (y, x)));
+                        windows.push(Window { grid, places: places.collect() });
+                    }
+                }
+            }
+            Design::Qwen => {
+                for run in spans(rows * columns, RUN) {
+                    let places = run.map(|patch| (patch / columns, patch % columns));
+                    windows.push(Window { grid, places: places.collect() });
+                }
+            }
+        }
+        windows
     }
 
     pub(super) fn len(&self) -> usize {
-        self.rows.len() * self.columns.len()
-    }
-
-    /// Each patch's row and column in the grid.
-    fn places(&self) -> impl Iterator<Item = (usize, usize)> {
-        self.rows.clone().flat_map(|y| self.columns.clone().map(move |x| (y, x)))
+        self.places.len()
     }
 
     pub(super) fn pixels(&self, patches: &Patches) -> Vec<f32> {
-        self.places().flat_map(|(y, x)| patches.at(y, x)).copied().collect()
+        self.places.iter().flat_map(|&(y, x)| patches.at(y, x)).copied().collect()
     }
 
-    /// Cosines and then sines. Half the pairs turn by the column and half by the row, both from 1.
+    /// Cosines and then sines. Half the pairs turn by one of a patch's coordinates, and half by the other.
     pub(super) fn angles(&self, config: &VisionConfig) -> Vec<f32> {
         let pairs = config.width / config.heads / 4;
         let frequency = |pair| f64::from(config.theta).powf(-(pair as f64) / pairs as f64);
         let frequencies = Vec::from_iter((0..pairs).map(frequency));
         let mut values = Vec::with_capacity(self.len() * 4 * pairs);
-        for (y, x) in self.places() {
-            for (wave, at) in [f64::cos, f64::sin].into_iter().flat_map(|f| [(f, x), (f, y)]) {
-                values.extend(frequencies.iter().map(|turn| wave((at + 1) as f64 * turn) as f32));
+        for &(y, x) in &self.places {
+            let coordinates = match config.design {
+                Design::Glimmer(_) => [x + 1, y + 1],
+                Design::Qwen => [y, x],
+            };
+            for wave in [f64::cos, f64::sin] {
+                for at in coordinates {
+                    values.extend(frequencies.iter().map(|turn| wave(at as f64 * turn) as f32));
+                }
             }
         }
         values
@@ -50,16 +68,23 @@ impl Window {
 
     /// Bilinear samples of the position table, which is zero beyond its edges.
     pub(super) fn positions(&self, table: &[f32], config: &VisionConfig) -> Vec<f32> {
-        let (&VisionConfig { width, window: side, .. }, [rows, columns]) = (config, self.grid);
+        let (&VisionConfig { width, table_side: side, .. }, [rows, columns]) = (config, self.grid);
         let neighbours = |index: usize, count: usize| {
-            let at = (index as f64 + 0.5) * side as f64 / count as f64 - 0.5;
+            let at = match config.design {
+                // The edges of the image and the table meet, or the centres of their corners do.
+                Design::Glimmer(_) => (index as f64 + 0.5) * side as f64 / count as f64 - 0.5,
+                Design::Qwen => (index * (side - 1)) as f64 / (count - 1).max(1) as f64,
+            };
             let pair = [at.floor(), at.floor() + 1.0].into_iter();
             pair.filter(|entry| (0.0..side as f64).contains(entry))
                 .map(move |entry| (entry as usize, 1.0 - (entry - at).abs() as f32))
         };
-        let (down, across) = if config.exchanges_sides { (columns, rows) } else { (rows, columns) };
+        let (down, across) = match &config.design {
+            Design::Glimmer(own) if own.exchanges_sides => (columns, rows),
+            _ => (rows, columns),
+        };
         let mut values = vec![0.0; self.len() * width];
-        for ((y, x), sum) in self.places().zip(values.chunks_mut(width)) {
+        for ((y, x), sum) in self.places.iter().zip(values.chunks_mut(width)) {
             let patch = y * columns + x;
             for (row, row_weight) in neighbours(patch / across, down) {
                 for (column, column_weight) in neighbours(patch % across, across) {
@@ -72,13 +97,18 @@ impl Window {
         values
     }
 
-    /// Moves each patch's row of `states` into its token's row, in which channels are outermost.
+    /// Moves each patch's row of `states` into its token's row. Channels are outermost there for Glimmer,
+    /// and patches for Qwen.
     pub(super) fn merge_into(&self, merged: &mut [f32], states: &[f32], config: &VisionConfig) {
         let (&VisionConfig { width, merge, .. }, area) = (config, config.merge.pow(2));
-        for ((y, x), state) in self.places().zip(states.chunks(width)) {
+        let (patch_step, channel_step) = match config.design {
+            Design::Glimmer(_) => (1, area),
+            Design::Qwen => (width, 1),
+        };
+        for ((y, x), state) in self.places.iter().zip(states.chunks(width)) {
             let token = y / merge * (self.grid[1] / merge) + x / merge;
-            let first = token * area * width + y % merge * merge + x % merge;
-            let slots = merged[first..].iter_mut().step_by(area);
+            let first = token * area * width + (y % merge * merge + x % merge) * patch_step;
+            let slots = merged[first..].iter_mut().step_by(channel_step);
             slots.zip(state).for_each(|(slot, &value)| *slot = value);
         }
     }
