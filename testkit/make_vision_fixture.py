@@ -121,9 +121,15 @@ def write_golden() -> None:
         model = load_model(target)
         golden[f"{target}.logits"] = model(**inputs).logits[0]
         reply = model.generate(
-            **inputs, max_new_tokens=REPLY_LEN, do_sample=False, eos_token_id=None
+            **inputs,
+            max_new_tokens=REPLY_LEN,
+            do_sample=False,
+            eos_token_id=None,
+            output_logits=True,
+            return_dict_in_generate=True,
         )
-        golden[f"{target}.greedy_ids"] = reply[0, len(PROMPT) :].clone()
+        golden[f"{target}.greedy_ids"] = reply.sequences[0, len(PROMPT) :].clone()
+        golden[f"{target}.greedy_logprobs"] = torch.cat(reply.logits).log_softmax(1).amax(1)
     golden["embeds"] = model.model.visual(seen.pixel_values, seen.image_grid_thw).pooler_output
 
     # More patches than go through the engine's tower at once, and the same weights as three heads.

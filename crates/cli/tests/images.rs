@@ -1,12 +1,14 @@
-//! `generate --image`, on the Muse Glimmer fixture.
+//! `generate --image`, on the fixtures of Muse Glimmer and Qwen3.5.
 
 mod common;
 
 use std::fs;
 
-use blockdraft_testkit::{Tensors, copy_of, fixture};
+use blockdraft_runtime::Checkpoint;
+use blockdraft_testkit::{Tensors, copy_of, edit_json, fixture};
 use common::{Expect, blockdraft};
 use serde_json::json;
+use tempfile::TempDir;
 
 const IMAGE: &str = "--image glimmer/image.png";
 
@@ -96,4 +98,73 @@ fn a_tower_that_cannot_load_stops_the_server_with_the_way_round() {
     }
     let stderr = blockdraft("serve --no-vision").with("--model", &model).listens();
     assert!(!stderr.contains("mmproj"), "{stderr}");
+}
+
+const QWEN_IMAGES: &str = "--image qwen35vision/wide.png --image qwen35vision/tall.png";
+
+fn edit_tensors(folder: &TempDir, edit: impl FnOnce(&mut Tensors)) {
+    let path = folder.path().join("model.safetensors");
+    let mut tensors = Tensors::open(&path);
+    edit(&mut tensors);
+    tensors.save(&path);
+}
+
+/// Qwen3.5 as it is published: with its tower among its own tensors, and beside its GGUF.
+fn qwen_with_tower() -> TempDir {
+    let folder = copy_of("qwen35");
+    for file in ["config.json", "preprocessor_config.json", "chat_template.jinja", "mmproj.gguf"] {
+        fs::copy(fixture("qwen35vision").join(file), folder.path().join(file)).unwrap();
+    }
+    let tower = Checkpoint::open(fixture("qwen35vision")).unwrap();
+    edit_tensors(&folder, |tensors| {
+        for tensor in tower.tensors() {
+            tensors.set(tensor.name(), tensor.shape(), &tensor.to_finite_floats().unwrap());
+        }
+    });
+    folder
+}
+
+#[test]
+fn both_layouts_of_qwen_continue_two_images_as_transformers_does() {
+    let (golden, folder) = (Tensors::golden("qwen35vision"), qwen_with_tower());
+    let ids = Vec::from_iter(golden.ids("input_ids").iter().map(u32::to_string)).join(",");
+    let exact = "--quant none --kv f32 --temperature 0 --max-tokens 16 --ignore-eos";
+    let line = format!("generate {QWEN_IMAGES} {exact} --prompt-ids {ids}");
+    for model in [folder.path(), &folder.path().join("model.gguf")] {
+        let found = blockdraft(&line).with("--model", model).json();
+        assert_eq!(found["token_ids"], json!(golden.ids("qwen35.greedy_ids")), "{model:?}");
+    }
+}
+
+#[test]
+fn qwens_template_frames_each_image_and_text_cannot_pose_as_one() {
+    let folder = qwen_with_tower();
+    let length = |images: &str| {
+        let mut command = blockdraft(&format!("generate {images} --max-tokens 1"));
+        let found = command.with("--model", folder.path()).with("--prompt", "<|image_pad|>").json();
+        found["prompt_tokens"].as_u64().unwrap()
+    };
+    assert_eq!(length(QWEN_IMAGES), length("") + (15 + 2) + (8 + 2));
+}
+
+#[test]
+fn a_qwen_that_was_cut_down_for_text_still_serves_it() {
+    let [towerless, partial, wordless] = [(); 3].map(|()| qwen_with_tower());
+    edit_tensors(&towerless, |tensors| tensors.retain(|name| !name.contains("visual")));
+    edit_tensors(&partial, |tensors| tensors.retain(|name| !name.contains("blocks.1.")));
+    edit_json(&wordless.path().join("tokenizer.json"), |tokenizer| {
+        tokenizer["added_tokens"][9]["content"] = "<|other|>".into();
+    });
+    for (folder, cause) in
+        [(towerless, "no vision tower"), (partial, "blocks.1."), (wordless, "<|image_pad|>")]
+    {
+        let run = |line: &str| {
+            let mut command = blockdraft(line);
+            command.with("--model", folder.path());
+            command
+        };
+        run("serve").listens();
+        run("generate --prompt Hi --max-tokens 1").succeeds();
+        run(&format!("generate --prompt Hi {QWEN_IMAGES}")).fails(1, &[cause]);
+    }
 }

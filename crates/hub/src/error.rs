@@ -19,7 +19,7 @@ pub enum HubError {
     Fetch { name: String, cause: Box<HubError> },
     #[error("{cause}; its weights were not fetched")]
     Unsupported { cause: String },
-    #[error("{model} cannot take images: its tokenizer has no token {token}")]
+    #[error("{model} cannot take images: its vocabulary lacks the token {token}")]
     NoImageToken { model: String, token: &'static str },
     #[error("{cause}")]
     NoMatch { cause: String },

@@ -145,12 +145,23 @@ fn one_tower_of_several_is_fetched_and_found_again_offline() {
 #[test]
 fn a_tower_is_fetched_only_if_the_model_can_use_it() {
     let setup = Setup::new();
-    setup.server.publish("o/text", &[("m.gguf", QWEN), ("mmproj.gguf", TOWER)]);
+    setup.server.publish("o/text", &[("m.gguf", "qwen3/model.gguf"), ("mmproj.gguf", TOWER)]);
     assert!(setup.hub.find_tower(&setup.whole("o/text").unwrap()).unwrap().is_none());
     assert_eq!(setup.server.sent("mmproj.gguf"), 0);
     setup.server.publish("o/m", &[("m.gguf", GLIMMER), ("mmproj.gguf", QWEN)]);
     let found = setup.hub.find_tower(&setup.whole("o/m").unwrap());
     assert_refused(found, &["o/m/mmproj.gguf", "no vision tower"]);
+}
+
+#[test]
+fn each_architecture_gets_its_own_kind_of_tower() {
+    const QWENS: &str = "qwen35vision/mmproj.gguf";
+    let setup = Setup::new();
+    let towers = [("mmproj-F16.gguf", TOWER), ("mmproj-BF16.gguf", QWENS)];
+    for (id, model, tower) in [("o/qwen", QWEN, QWENS), ("o/glimmer", GLIMMER, TOWER)] {
+        setup.server.publish(id, &[&[("m-Q8_0.gguf", model)], &towers[..]].concat());
+        assert_holds(&apart(setup.hub.find_tower(&setup.whole(id).unwrap()).unwrap()), tower);
+    }
 }
 
 #[test]

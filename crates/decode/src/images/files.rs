@@ -161,6 +161,23 @@ mod tests {
     }
 
     #[test]
+    fn patches_are_those_of_qwens_processor() {
+        let checkpoint = Checkpoint::open(fixture("qwen35vision")).unwrap();
+        let config = VisionConfig::read(&checkpoint, &ModelConfig::read(&checkpoint).unwrap());
+        let (config, golden) = (config.unwrap(), Tensors::golden("qwen35vision"));
+        let corner = image::imageops::crop_imm(&picture(), 0, 0, 13, 9).to_image();
+        for (name, image, levels) in [
+            ("wide", Image::open(fixture("qwen35vision/wide.png")), 0.0),
+            ("shrunk", Image::open(fixture("glimmer/image.png")), 1.0),
+            ("grown", Image::from_rgb("corner", corner.into_raw(), 13), 1.0),
+        ] {
+            let found = config.patches(&image.unwrap().pixels);
+            let expected = golden.floats(&format!("{name}.patches"));
+            assert_close(found.values(), &expected, (levels + 0.001) / 127.5, name);
+        }
+    }
+
+    #[test]
     fn grey_and_alpha_become_rgb_over_white() {
         let grey = GrayImage::from_raw(2, 1, vec![7, 200]).unwrap();
         let clear = RgbaImage::from_raw(2, 1, vec![9, 8, 7, 255, 0, 0, 0, 0]).unwrap();

@@ -13,12 +13,15 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::{Decoder, DrafterSource, Finish, Reply, Request, Setup};
+use crate::images::Grid;
+use crate::{Decoder, DrafterSource, Finish, Image, Reply, Request, Setup};
 
 /// Knows the whole sequence, and hides each true token among wrong ones.
 struct Oracle {
     truth: Vec<u32>,
     seen: usize,
+    /// What it must be told of the images.
+    grids: Vec<Grid>,
     /// How far the true token's score leads, against noise of size 1.
     lead: f32,
     rng: fastrand::Rng,
@@ -43,6 +46,7 @@ impl Drafter<Cpu> for Oracle {
             self.truth[self.seen..].starts_with(accepted[0].tokens),
             "a drafter sees only committed tokens"
         );
+        assert_eq!(accepted[0].images, self.grids);
         self.seen += accepted[0].tokens.len();
         Ok(())
     }
@@ -68,9 +72,10 @@ impl Drafter<Cpu> for Oracle {
         &mut self,
         _: &mut Cpu,
         _: &Target<'_, Cpu>,
-        _: &[Anchor<'_>],
+        anchors: &[Anchor<'_>],
         depth: usize,
     ) -> std::result::Result<Vec<Lattice>, DraftError> {
+        assert_eq!(anchors[0].images, self.grids);
         let mut lattice = Lattice::new();
         for position in 0..depth.min(self.depth()) {
             let token = self.truth.get(self.seen + 1 + position).copied().unwrap_or(0);
@@ -105,7 +110,7 @@ fn both_ways(
 
     let mut passes = OnBackend::load(cpu(threads), &setup).unwrap();
     let rng = fastrand::Rng::with_seed(1);
-    passes.drafters.push(Box::new(Oracle { truth, seen: 0, lead, rng }));
+    passes.drafters.push(Box::new(Oracle { truth, seen: 0, grids: Vec::new(), lead, rng }));
     passes.active = vec![0];
     (decoder.planner, decoder.lookup) = (passes.new_planner(), lookup);
     decoder.passes = Box::new(passes);
@@ -122,6 +127,34 @@ fn both_ways(
         );
     }
     (expected, found)
+}
+
+#[test]
+fn drafters_are_told_of_grids_and_right_drafts_are_accepted_after_an_image() {
+    let grid = Grid { start: 2, rows: 3, columns: 5 };
+    for (model, tower, pad, grids) in
+        [("qwen35", "qwen35vision", 509, vec![grid]), ("glimmer", "glimmer", 510, Vec::new())]
+    {
+        let [target, tower] = [model, tower].map(|name| Checkpoint::open(fixture(name)).unwrap());
+        let setup = Setup { tower: Some(&tower), ..Setup::new(&target) };
+        let cpu = || Cpu::new(Isa::best(), 1).unwrap();
+        let mut request = Request::new(vec![1, pad, 2]);
+        request.images = vec![Image::from_rgb("grey", vec![90; 3 * 24 * 40], 40).unwrap()];
+        (request.max_tokens, request.ignore_eos) = (Some(33), true);
+        let mut decoder = Decoder::load(cpu(), &setup).unwrap();
+        let expected = decoder.generate(&request).unwrap().tokens;
+        let truth = [decoder.expand_images(&request).unwrap(), expected.clone()].concat();
+
+        let mut passes = OnBackend::load(cpu(), &setup).unwrap();
+        let rng = fastrand::Rng::with_seed(1);
+        passes.drafters.push(Box::new(Oracle { truth, seen: 0, grids, lead: 50.0, rng }));
+        passes.active = vec![0];
+        decoder.planner = passes.new_planner();
+        decoder.passes = Box::new(passes);
+        (request.width, request.shape) = (Some(8), Some(Shape::Chain));
+        let found = decoder.generate(&request).unwrap();
+        assert_eq!((found.tokens, found.steps), (expected, 4), "{model}");
+    }
 }
 
 proptest! {

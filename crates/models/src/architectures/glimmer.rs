@@ -27,7 +27,7 @@ const NORMS_AFTER: [Name; 2] = [
 const TOWER: Tower = Tower {
     markers: ["<|image_start|>", "<|patch|>", "<|image_end|>"],
     projector: "muse-glimmer",
-    kind: TowerKind::Glimmer { reads_by_rows: is_named_1_5 },
+    kind: TowerKind::Windowed { reads_by_rows: is_named_1_5 },
 };
 
 fn describe(file: &Settings<'_>) -> Result<ModelSpec> {

@@ -7,6 +7,7 @@ use crate::error::Result;
 use crate::parts::UsualRope;
 use crate::spec::{
     Attention, Fingerprinted, Gate, LayerSpec, Mixer, ModelSpec, Name, Norm, Norms, Tower,
+    TowerKind,
 };
 
 pub(super) const ARCHITECTURE: Architecture = Architecture {
@@ -16,6 +17,11 @@ pub(super) const ARCHITECTURE: Architecture = Architecture {
     describe,
 };
 
+pub(super) const TOWER: Tower = Tower {
+    markers: ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"],
+    projector: "qwen3vl_merger",
+    kind: TowerKind::Global,
+};
 const NORMS: [Name; 2] = [Name::NORMS[0], Name("post_attention_layernorm", "post_attention_norm")];
 /// Far above any real size, and low enough that their products cannot overflow.
 const MOST: usize = 4096;
@@ -41,7 +47,7 @@ fn describe(file: &Settings<'_>) -> Result<ModelSpec> {
     Ok(ModelSpec {
         final_norm: norm(Name::FINAL_NORM),
         mtp: Some(full),
-        tower: Some(Tower::QWEN),
+        tower: Some(TOWER),
         // Ollama keeps the tower in the model's GGUF, under the last two.
         apart: &["mtp.", "model.visual.", "v.", "mm."],
         fingerprinted: Fingerprinted::MixerNorms,

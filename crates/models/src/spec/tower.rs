@@ -15,19 +15,11 @@ pub(crate) struct Tower {
 /// What a tower computes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum TowerKind {
-    Glimmer {
+    /// Most layers attend within square windows.
+    Windowed {
         /// Whether a file that does not say reads its position table row by row.
         reads_by_rows: fn(&Fields<'_>) -> bool,
     },
-    /// Its text model turns RoPE by an image's rows and columns.
-    Qwen,
-}
-
-impl Tower {
-    /// That of Qwen3.5 and its successors.
-    pub(crate) const QWEN: Tower = Tower {
-        markers: ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"],
-        projector: "qwen3vl_merger",
-        kind: TowerKind::Qwen,
-    };
+    /// Every layer attends to the whole image, and the text model turns RoPE by an image's rows and columns.
+    Global,
 }

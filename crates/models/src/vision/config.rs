@@ -3,7 +3,7 @@
 use blockdraft_formats::{Checkpoint, Fields};
 
 use super::processor::Processor;
-use super::{glimmer, qwen};
+use super::{global, windowed};
 use crate::error::Result;
 use crate::parts::{Names, positive, refuse_unknown};
 use crate::spec::{Tower, TowerKind};
@@ -34,8 +34,8 @@ pub struct VisionConfig {
 /// The kind of tower, with the settings that only it has.
 #[derive(Clone, Debug)]
 pub(super) enum Design {
-    Glimmer(glimmer::Settings),
-    Qwen,
+    Windowed(windowed::Settings),
+    Global,
 }
 
 impl VisionConfig {
@@ -51,10 +51,10 @@ impl VisionConfig {
             return Err(keys.refuse("feature_layer", "absent: only the last layer is read").into());
         }
         let config = match kind {
-            TowerKind::Glimmer { reads_by_rows } => {
-                glimmer::read(checkpoint, &keys, target, markers, reads_by_rows)?
+            TowerKind::Windowed { reads_by_rows } => {
+                windowed::read(checkpoint, &keys, target, markers, reads_by_rows)?
             }
-            TowerKind::Qwen => qwen::read(checkpoint, &keys, target, markers)?,
+            TowerKind::Global => global::read(checkpoint, &keys, target, markers)?,
         };
         refuse_unknown(&keys)?;
         Ok(config)
@@ -67,20 +67,20 @@ impl VisionConfig {
 
     /// Whether chat templates write an image's start and end too, around one patch token.
     pub fn is_framed_by_templates(&self) -> bool {
-        matches!(self.design, Design::Qwen)
+        matches!(self.design, Design::Global)
     }
 
     /// Whether the text model places an image's tokens in a [grid](Self::grid), so that its passes need
     /// [`Input::with_images`](crate::Input::with_images).
     pub fn has_grid_positions(&self) -> bool {
-        matches!(self.design, Design::Qwen)
+        matches!(self.design, Design::Global)
     }
 
     /// Whether a layer sees the whole image.
     pub(super) fn is_full(&self, layer: usize) -> bool {
         match &self.design {
-            Design::Glimmer(own) => own.is_full(layer, self.layers),
-            Design::Qwen => true,
+            Design::Windowed(own) => own.is_full(layer, self.layers),
+            Design::Global => true,
         }
     }
 

@@ -1,4 +1,4 @@
-//! The vision towers, which turn an image into rows for the text model. [`glimmer`] and [`qwen`] each
+//! The vision towers, which turn an image into rows for the text model. [`windowed`] and [`global`] each
 //! read and load one kind, and the rest runs either.
 //!
 //! Patches go through a tower one window at a time, so only the residual stream and one layer's keys and
@@ -7,13 +7,13 @@
 mod affine;
 mod config;
 mod embedding;
-mod glimmer;
+mod global;
 mod grid;
 mod layer;
 mod patches;
 mod processor;
-mod qwen;
 mod resize;
+mod windowed;
 mod windows;
 
 use blockdraft_backend::{Backend, KvFormat, Norm};
@@ -62,10 +62,10 @@ impl<B: Backend> VisionTower<B> {
         let (config, names) = (VisionConfig::read(checkpoint, target)?, Names::of(checkpoint));
         let mut weights = Weights::new(b, checkpoint, options.quantization);
         let (parts, root) = match &config.design {
-            Design::Glimmer(own) => {
-                (glimmer::load(&mut weights, names, (&config, own), target)?, glimmer::ROOT)
+            Design::Windowed(own) => {
+                (windowed::load(&mut weights, names, (&config, own), target)?, windowed::ROOT)
             }
-            Design::Qwen => (qwen::load(&mut weights, names, &config, target)?, qwen::ROOT),
+            Design::Global => (global::load(&mut weights, names, &config, target)?, global::ROOT),
         };
         weights.finish(|name| !names.is_gguf() && !name.starts_with(root))?;
         // Eight bits would save little here, and cost accuracy in every layer.

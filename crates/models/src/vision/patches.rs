@@ -62,9 +62,9 @@ impl VisionConfig {
     pub(super) fn largest_blank(&self) -> Patches {
         let most = self.processor.most_tokens;
         let rows = match self.design {
-            Design::Glimmer(_) => most.isqrt(),
+            Design::Windowed(_) => most.isqrt(),
             // Only the number of its patches decides its windows.
-            Design::Qwen => 1,
+            Design::Global => 1,
         };
         let grid = [rows, most / rows].map(|tokens| tokens * self.merge);
         Patches::new(grid, vec![0.0; grid[0] * grid[1] * self.patch_len()])

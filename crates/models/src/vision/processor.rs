@@ -27,7 +27,7 @@ pub(super) struct Processor {
 
 impl Processor {
     /// An mmproj file has the settings among the `tower`'s keys. `sizes` are its patch, merge and frames.
-    pub(super) fn glimmer(
+    pub(super) fn limited_in_tokens(
         checkpoint: &Checkpoint,
         tower: &Fields<'_>,
         sizes: [usize; 3],
@@ -38,8 +38,8 @@ impl Processor {
         Ok(Processor { most_tokens, ..usual })
     }
 
-    /// The same for Qwen, whose limits are in pixels.
-    pub(super) fn qwen(
+    /// The same for a processor whose limits are areas.
+    pub(super) fn limited_in_pixels(
         checkpoint: &Checkpoint,
         tower: &Fields<'_>,
         sizes @ [patch, merge, _]: [usize; 3],

@@ -14,13 +14,13 @@ pub(super) struct Window {
 }
 
 impl Window {
-    /// For Glimmer, squares the size of its position table, cut short at the edges of `grid`. For Qwen,
+    /// Squares the size of the position table, cut short at the edges of `grid`. For a global tower,
     /// runs in raster order.
     pub(super) fn cover(grid @ [rows, columns]: [usize; 2], config: &VisionConfig) -> Vec<Window> {
         let spans = |len: usize, step| (0..len).step_by(step).map(move |at| at..len.min(at + step));
         let mut windows = Vec::new();
         match config.design {
-            Design::Glimmer(_) => {
+            Design::Windowed(_) => {
                 for down in spans(rows, config.table_side) {
                     for across in spans(columns, config.table_side) {
                         let places = down.clone().flat_map(|y| across.clone().map(move |x| (y, x)));
@@ -28,7 +28,7 @@ impl Window {
                     }
                 }
             }
-            Design::Qwen => {
+            Design::Global => {
                 for run in spans(rows * columns, RUN) {
                     let places = run.map(|patch| (patch / columns, patch % columns));
                     windows.push(Window { grid, places: places.collect() });
@@ -54,8 +54,8 @@ impl Window {
         let mut values = Vec::with_capacity(self.len() * 4 * pairs);
         for &(y, x) in &self.places {
             let coordinates = match config.design {
-                Design::Glimmer(_) => [x + 1, y + 1],
-                Design::Qwen => [y, x],
+                Design::Windowed(_) => [x + 1, y + 1],
+                Design::Global => [y, x],
             };
             for wave in [f64::cos, f64::sin] {
                 for at in coordinates {
@@ -72,15 +72,15 @@ impl Window {
         let neighbours = |index: usize, count: usize| {
             let at = match config.design {
                 // The edges of the image and the table meet, or the centres of their corners do.
-                Design::Glimmer(_) => (index as f64 + 0.5) * side as f64 / count as f64 - 0.5,
-                Design::Qwen => (index * (side - 1)) as f64 / (count - 1).max(1) as f64,
+                Design::Windowed(_) => (index as f64 + 0.5) * side as f64 / count as f64 - 0.5,
+                Design::Global => (index * (side - 1)) as f64 / (count - 1).max(1) as f64,
             };
             let pair = [at.floor(), at.floor() + 1.0].into_iter();
             pair.filter(|entry| (0.0..side as f64).contains(entry))
                 .map(move |entry| (entry as usize, 1.0 - (entry - at).abs() as f32))
         };
         let (down, across) = match &config.design {
-            Design::Glimmer(own) if own.exchanges_sides => (columns, rows),
+            Design::Windowed(own) if own.exchanges_sides => (columns, rows),
             _ => (rows, columns),
         };
         let mut values = vec![0.0; self.len() * width];
@@ -97,13 +97,13 @@ impl Window {
         values
     }
 
-    /// Moves each patch's row of `states` into its token's row. Channels are outermost there for Glimmer,
-    /// and patches for Qwen.
+    /// Moves each patch's row of `states` into its token's row. Channels are outermost there for a
+    /// windowed tower, and patches for a global one.
     pub(super) fn merge_into(&self, merged: &mut [f32], states: &[f32], config: &VisionConfig) {
         let (&VisionConfig { width, merge, .. }, area) = (config, config.merge.pow(2));
         let (patch_step, channel_step) = match config.design {
-            Design::Glimmer(_) => (1, area),
-            Design::Qwen => (width, 1),
+            Design::Windowed(_) => (1, area),
+            Design::Global => (width, 1),
         };
         for ((y, x), state) in self.places.iter().zip(states.chunks(width)) {
             let token = y / merge * (self.grid[1] / merge) + x / merge;

@@ -1,5 +1,7 @@
 //! The settings of Muse Glimmer's vision tower.
 
+mod qwen;
+
 use blockdraft_backend::Reference;
 use blockdraft_models::{
     ModelConfig, ModelError, Patches, Pixels, Quantization, VisionConfig, VisionTower,

@@ -1,8 +1,9 @@
-//! Prompts with images, on the Muse Glimmer fixture.
+//! Prompts with images, on the Muse Glimmer fixture, and the memory of Qwen's tower.
 
 use std::io::Cursor;
 
-use blockdraft_cpu::Cpu;
+use blockdraft_backend::Backend;
+use blockdraft_cpu::{Cpu, DryCpu};
 use blockdraft_models::{LoadOptions, VisionTower};
 use blockdraft_runtime::{Checkpoint, Device, Engine, Image, Isa, ModelConfig, Request, Shape};
 use blockdraft_testkit::{Tensors, assert_refused, copy_of, edit_json, fixture, random_floats};
@@ -120,4 +121,31 @@ fn a_large_image_shrinks_to_the_processors_limit() {
     let huge = blockdraft_models::Pixels::new(vec![0; 3 * 900 * 900], 900).unwrap();
     let embeddings = tower.embed(&mut cpu, &tower.config().patches(&huge)).unwrap();
     assert_eq!(embeddings.len(), 289 * 64);
+}
+
+#[test]
+fn no_shape_of_image_takes_more_memory_in_qwens_tower_than_its_largest_blank() {
+    let folder = copy_of("qwen35vision");
+    edit_json(&folder.path().join("preprocessor_config.json"), |config| {
+        config["size"]["longest_edge"] = (64 * 300).into();
+    });
+    let checkpoint = Checkpoint::open(folder.path()).unwrap();
+    let target = ModelConfig::read(&checkpoint).unwrap();
+    let peak = |size: Option<[usize; 2]>| {
+        let mut b = DryCpu::default();
+        let tower = VisionTower::load(&mut b, &checkpoint, &target, Default::default()).unwrap();
+        match size {
+            None => tower.embed_largest_blank(&mut b).unwrap(),
+            Some([height, width]) => {
+                let image = blockdraft_models::Pixels::new(vec![0; 3 * height * width], width);
+                tower.embed(&mut b, &tower.config().patches(&image.unwrap())).unwrap();
+            }
+        }
+        b.usage().unwrap().peak
+    };
+    let planned = peak(None);
+    assert_eq!(peak(Some([120, 160])), planned);
+    for size in [[300, 300], [1, 9000], [9000, 9], [130, 131]] {
+        assert!(peak(Some(size)) <= planned, "{size:?}");
+    }
 }

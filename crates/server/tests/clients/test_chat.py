@@ -211,6 +211,22 @@ def test_an_inline_image_is_read_once(glimmer):
     assert again.choices == first.choices and again.usage.prompt_tokens_details.cached_tokens > 17
 
 
+def test_qwen_reads_an_image_and_replies_as_it_does_without_a_drafter():
+    tower = FIXTURES / "qwen35vision"
+    flags, template = ("--mmproj", tower / "mmproj.gguf"), tower / "chat_template.jinja"
+    messages = image_message(f"data:image/png;base64,{PNG}")
+    with (
+        Server("qwen35", *flags, "--width", "6", template=template, draft="mtp") as fast,
+        Server("qwen35", *flags, template=template, draft="none") as plain,
+    ):
+        replies = [server.chat(messages, max_tokens=9, seed=1) for server in [plain, fast, fast]]
+        text_tokens = plain.chat(max_tokens=1).usage.prompt_tokens
+    # 9 rows of 16 patches, between two markers.
+    assert replies[0].usage.prompt_tokens == text_tokens + 146
+    assert replies[0].choices == replies[1].choices == replies[2].choices
+    assert replies[2].usage.prompt_tokens_details.cached_tokens > 146
+
+
 def test_several_and_late_system_messages_keep_the_start_of_the_prompt(qwen35):
     messages = [{"role": role, "content": "Be brief. " * 9} for role in ["system", "developer"]]
     first = qwen35.chat(messages + HELLO, max_tokens=1)

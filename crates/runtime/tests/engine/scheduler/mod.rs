@@ -1,6 +1,7 @@
 //! Many requests on one engine: batching, the prefix cache, preemption and grammars.
 
 mod disk;
+mod grids;
 mod rivals;
 
 use std::cell::RefCell;

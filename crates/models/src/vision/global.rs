@@ -1,4 +1,4 @@
-//! The tower of Qwen3.5 and its successors: attention over the whole image in every layer, and a
+//! The global tower, which is Qwen3.5's: attention over the whole image in every layer, and a
 //! projector of two matrices.
 
 use blockdraft_backend::{Activation, Backend};
@@ -108,7 +108,7 @@ pub(super) fn read(
         if names.is_gguf() { 2 } else { bounded(keys, "temporal_patch_size", 2, 8)? },
     ];
     let config = VisionConfig {
-        design: Design::Qwen,
+        design: Design::Global,
         layers: size("depth", "block_count")?,
         width,
         heads: heads(keys, names, names.pick("num_heads", "attention.head_count"), [width, 8])?,
@@ -119,7 +119,7 @@ pub(super) fn read(
         merge,
         table_side,
         frames,
-        processor: Processor::qwen(checkpoint, keys, sizes)?,
+        processor: Processor::limited_in_pixels(checkpoint, keys, sizes)?,
         markers,
     };
     check_whole(checkpoint, &config, target)?;

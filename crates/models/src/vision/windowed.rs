@@ -1,5 +1,5 @@
-//! Muse Glimmer's tower: attention within square windows in three layers of four, a norm at each end,
-//! and a projector of three matrices.
+//! The windowed tower, which is Muse Glimmer's: attention within squares in three layers of four, a norm
+//! at each end, and a projector of three matrices.
 
 use blockdraft_backend::{Activation, Backend};
 use blockdraft_formats::{Checkpoint, Fields};
@@ -71,7 +71,7 @@ pub(super) fn read(
     ];
     let epsilon_key = names.pick("layer_norm_eps", "attention.layer_norm_epsilon");
     Ok(VisionConfig {
-        design: Design::Glimmer(Settings {
+        design: Design::Windowed(Settings {
             adapter_width,
             exchanges_sides: !keys.get("use_ij_pos_encoding")?.unwrap_or(reads_by_rows(&top)),
             listed_full: listed_full(keys, layers)?,
@@ -86,7 +86,7 @@ pub(super) fn read(
         merge,
         table_side,
         frames,
-        processor: Processor::glimmer(checkpoint, keys, sizes)?,
+        processor: Processor::limited_in_tokens(checkpoint, keys, sizes)?,
         markers,
     })
 }
