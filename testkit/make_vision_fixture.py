@@ -48,7 +48,8 @@ PROCESSOR = {
 # Heights and widths that need no resizing, so that every resampler gives the same pixels.
 IMAGES = {"wide": (24, 40), "tall": (32, 16)}
 START, END, PAD = 507, 508, 509
-PROMPT = [501, 17, START, *[PAD] * 15, END, 230, 41, START, *[PAD] * 8, END, 99, 312, 7, 502]
+# It does not start with 501, at which the model `qwen35` magnifies rounding to nearly 0.001.
+PROMPT = [7, 17, START, *[PAD] * 15, END, 230, 41, START, *[PAD] * 8, END, 99, 312, 7, 502]
 REPLY_LEN = 16
 
 

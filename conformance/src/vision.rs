@@ -1,11 +1,11 @@
-//! Muse Glimmer's vision tower, and its rows in the text model.
+//! The vision towers, and their rows in the text model.
 
-use blockdraft_backend::{Activation, Backend, KvFormat, Norm, Reference};
+use blockdraft_backend::{Activation, Backend, ImageSpan, KvFormat, Norm, Reference};
 use blockdraft_models::{Input, Logits, Model, ModelConfig, Patches, Quantization, VisionTower};
 use blockdraft_verify::Tree;
 
 use crate::buffer;
-use crate::fixtures::{Tensors, is_at_hand};
+use crate::fixtures::{Tensors, is_at_hand, runs_on};
 use crate::models::{open, options};
 use crate::values::{assert_close, random_floats};
 
@@ -41,6 +41,44 @@ pub(crate) fn operations_agree<B: Backend>(b: &mut B) {
 }
 
 pub(crate) fn matches_goldens<B: Backend>(b: &mut B) {
+    glimmer_matches(b);
+    if is_at_hand("qwen35vision") && runs_on(b, "qwen35") {
+        qwen_matches(b);
+    }
+}
+
+/// Two images in one prompt, so that the first shifts the positions of the second.
+fn qwen_matches<B: Backend>(b: &mut B) {
+    const IMAGES: [ImageSpan; 2] =
+        [ImageSpan { start: 3, rows: 3, columns: 5 }, ImageSpan { start: 22, rows: 4, columns: 2 }];
+    let golden = Tensors::golden("qwen35vision");
+    let patches = [("wide.patches", IMAGES[0]), ("tall.patches", IMAGES[1])]
+        .map(|(key, span)| Patches::new([2 * span.rows, 2 * span.columns], golden.floats(key)));
+    let prompt = Tree::chain(&golden.ids("input_ids"));
+    let exact = options(Quantization::None, KvFormat::F32);
+    for (fixture, file, tower) in [
+        ("qwen35", "", "qwen35vision"),
+        ("qwen35", "/model.gguf", "qwen35vision/mmproj.gguf"),
+        ("qwen35moe", "", "qwen35vision"),
+        ("qwen35moe", "/model.gguf", "qwen35vision/mmproj.gguf"),
+    ] {
+        let target = format!("{fixture}{file}");
+        if !is_at_hand(&target) || !is_at_hand(tower) {
+            continue;
+        }
+        let mut model = Model::load(b, &open(&target), exact).unwrap();
+        let tower = VisionTower::load(b, &open(tower), model.config(), exact).unwrap();
+        let embeddings = patches.each_ref().map(|patches| tower.embed(b, patches).unwrap());
+        assert_close(&embeddings.concat(), &golden.floats("embeds"), 1e-3, &target);
+        let rows = [0, 1].map(|image| (IMAGES[image].start, &embeddings[image][..]));
+        let input = Input::new(0, &prompt, Logits::All).with_embeddings(&rows).with_images(&IMAGES);
+        let logits = model.forward(b, &[input], &[]).unwrap();
+        let expected = golden.floats(&format!("{fixture}.logits"));
+        assert_close(&b.read(logits).unwrap(), &expected, 1e-3, &target);
+    }
+}
+
+fn glimmer_matches<B: Backend>(b: &mut B) {
     let golden = Tensors::golden("glimmer");
     // The goldens hold each patch twice, as two frames.
     let frames = golden.floats("image.pixel_values");
