@@ -5,8 +5,16 @@ use blockdraft_backend::StateShape;
 use super::{Settings, Usual};
 use crate::error::Result;
 use crate::parts::UsualRope;
-use crate::spec::{Attention, Fingerprinted, Gate, LayerSpec, Mixer, ModelSpec, Name, Norm, Norms};
+use crate::spec::{
+    Attention, Fingerprinted, Gate, LayerSpec, Mixer, ModelSpec, Name, Norm, Norms, Tower,
+    TowerKind,
+};
 
+const TOWER: Tower = Tower {
+    markers: ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"],
+    projector: "qwen3vl_merger",
+    kind: TowerKind::Global,
+};
 const NORMS: [Name; 2] = [Name::NORMS[0], Name("post_attention_layernorm", "post_attention_norm")];
 /// Far above any real size, and low enough that their products cannot overflow.
 const MOST: usize = 4096;
@@ -35,6 +43,7 @@ impl Settings<'_> {
         Ok(ModelSpec {
             final_norm: norm(Name::FINAL_NORM),
             mtp: Some(attending),
+            tower: Some(TOWER),
             // Ollama keeps the tower in the model's GGUF, under the last two.
             apart: &["mtp.", "model.visual.", "v.", "mm."],
             fingerprinted: Fingerprinted::MixerNorms,

@@ -8,11 +8,13 @@ mod layer;
 mod model;
 mod norm;
 mod streams;
+mod tower;
 
 pub use layer::{
     Attention, ExpertNames, Experts, FeedForward, Gate, Indexer, LayerSpec, Mixer, Temperature,
 };
+pub(crate) use model::Fingerprinted;
 pub use model::{DrafterFamily, ModelSpec};
-pub(crate) use model::{Fingerprinted, Tower};
 pub use norm::{Gains, Name, Norm, Norms};
 pub use streams::{NGrams, Streams};
+pub(crate) use tower::{Tower, TowerKind};
