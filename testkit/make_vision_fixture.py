@@ -1,4 +1,4 @@
-"""Writes `fixtures/qwen35vision`: a random tower for `qwen35` and `qwen35moe`, and their outputs.
+"""Writes `fixtures/qwen35vision`: a random tower for three of the Qwens, and their outputs.
 
     python testkit/make_vision_fixture.py LLAMA_CPP_SOURCE
 
@@ -18,7 +18,6 @@ from transformers import (
     AutoModelForImageTextToText,
     PreTrainedModel,
     Qwen2VLImageProcessor,
-    Qwen3_5MoeConfig,
     Qwen3_5VisionModel,
 )
 
@@ -51,6 +50,7 @@ START, END, PAD = 507, 508, 509
 # It does not start with 501, at which the model `qwen35` magnifies rounding to nearly 0.001.
 PROMPT = [7, 17, START, *[PAD] * 15, END, 230, 41, START, *[PAD] * 8, END, 99, 312, 7, 502]
 REPLY_LEN = 16
+OTHER_KINDS = {"qwen35moe": "qwen3_5_moe", "qwen4exp": "qwen4_exp"}
 
 
 def write_tower() -> None:
@@ -73,11 +73,11 @@ def load_model(target: str, heads: int = TOWER["num_heads"]) -> PreTrainedModel:
     """The text model of the fixture `target`, with this tower."""
     config = AutoConfig.from_pretrained(FOLDER)
     config.vision_config.num_heads = heads
-    if target == "qwen35moe":
-        keys = config.to_dict() | {"model_type": "qwen3_5_moe"}
+    if kind := OTHER_KINDS.get(target):
+        keys = config.to_dict() | {"model_type": kind}
         keys["text_config"] = json.loads((FIXTURES / target / "config.json").read_text())
-        keys["vision_config"]["model_type"] = "qwen3_5_moe_vision"
-        config = Qwen3_5MoeConfig.from_dict(keys)
+        keys["vision_config"]["model_type"] = f"{kind}_vision"
+        config = AutoConfig.for_model(**keys)
     weights = {}
     for name, weight in load_file(FIXTURES / target / "model.safetensors").items():
         if not name.startswith(("mtp.", "model.visual.")):
@@ -131,6 +131,7 @@ def write_golden() -> None:
         )
         golden[f"{target}.greedy_ids"] = reply.sequences[0, len(PROMPT) :].clone()
         golden[f"{target}.greedy_logprobs"] = torch.cat(reply.logits).log_softmax(1).amax(1)
+    golden["qwen4exp.logits"] = load_model("qwen4exp")(**inputs).logits[0]
     golden["embeds"] = model.model.visual(seen.pixel_values, seen.image_grid_thw).pooler_output
 
     # More patches than go through the engine's tower at once, and the same weights as three heads.

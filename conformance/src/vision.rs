@@ -61,9 +61,12 @@ fn qwen_matches<B: Backend>(b: &mut B) {
         ("qwen35", "/model.gguf", "qwen35vision/mmproj.gguf"),
         ("qwen35moe", "", "qwen35vision"),
         ("qwen35moe", "/model.gguf", "qwen35vision/mmproj.gguf"),
+        // Some of its indexer's groups start inside an image.
+        ("qwen4exp", "", "qwen35vision"),
+        ("qwen4exp", "/model.gguf", "qwen35vision/mmproj.gguf"),
     ] {
         let target = format!("{fixture}{file}");
-        if !is_at_hand(&target) || !is_at_hand(tower) {
+        if !is_at_hand(&target) || !is_at_hand(tower) || !runs_on(b, fixture) {
             continue;
         }
         let mut model = Model::load(b, &open(&target), exact).unwrap();

@@ -63,6 +63,12 @@ impl<'a> Tensor<'a> {
         })
     }
 
+    /// Refuses a type that no matrix can be loaded from. Besides those with kernels, FP8 can.
+    pub fn check_type(&self) -> Result<()> {
+        crate::scaled::fp8_values(self.type_name())
+            .map_or_else(|| self.format().map(drop), |_| Ok(()))
+    }
+
     /// The number of bytes that it takes in the file.
     pub fn byte_len(&self) -> usize {
         self.entry.bytes.len()

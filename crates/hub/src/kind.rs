@@ -103,7 +103,7 @@ impl Role<'_> {
         // In safetensors it is the settings that say how matrices are stored.
         for matrix in found.tensors().filter(|tensor| found.is_gguf() && tensor.shape().len() == 2)
         {
-            matrix.format()?;
+            matrix.check_type()?;
         }
         Ok(())
     }
