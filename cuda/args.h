@@ -272,6 +272,12 @@ typedef struct {
 } CopyRowsArgs;
 
 typedef struct {
+    Rows sum;
+    PTR(const float) x;
+    NormStart next;
+} AddRowsArgs;
+
+typedef struct {
     Rows out;
     PTR(const float) x;
     PTR(const float) gain;

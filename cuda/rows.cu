@@ -43,6 +43,15 @@ KERNEL(copy_rows, CopyRowsArgs, ROW_THREADS, 1) {
     UNROLL for (int i = 0; i < 4; i++) if (column + i < a.columns) to[i] = quad.at[i];
 }
 
+KERNEL(add_rows, AddRowsArgs, ROW_THREADS, 1) {
+    begin_kernel();
+    const int row = blockIdx.x, columns = a.sum.columns, column = own_column();
+    Floats4 quad = load_quad(a.sum.values, columns, row, column), x = load_quad(a.x, columns, row, column);
+    UNROLL for (int i = 0; i < 4; i++) quad.at[i] += x.at[i];
+    store_quad(a.sum.values, columns, row, column, quad);
+    if (a.next.gain) start_norm(a.next, row, column, quad, load_quad(a.next.gain, columns, 0, column));
+}
+
 // Every block of a row sums all of it, which is quicker than one block doing the whole row.
 KERNEL(rms_norm, NormArgs, ROW_THREADS, 1) {
     let_next_kernel_start();

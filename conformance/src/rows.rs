@@ -34,6 +34,8 @@ fn row_operations<B: Backend>(b: &mut B, columns: usize) -> Vec<(String, Vec<f32
     record(b, "rms_norm", &out);
     b.add_normed(&mut out, &other, &norm).unwrap();
     record(b, "add_normed", &out);
+    b.add_rows(&mut out, &x).unwrap();
+    record(b, "add_rows", &out);
 
     let head_dim = columns / 4;
     let head_norm = Norm::new(b.vector(&random_floats(11, head_dim)).unwrap(), 0.01);

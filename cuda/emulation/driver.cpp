@@ -1,8 +1,8 @@
 // A stand-in for libcuda.so, with the calls that crates/cuda makes. Work runs as it is submitted.
 //
-// It poses as a 24 GiB Blackwell card. To see how the engine meets another, set
-// BLOCKDRAFT_EMULATED_MEMORY (bytes), BLOCKDRAFT_EMULATED_DRIVER (such as 11080 for CUDA 11.8) or
-// BLOCKDRAFT_EMULATED_CAPABILITY (such as 75).
+// It poses as two 24 GiB Blackwell cards. To see how the engine meets others, set
+// BLOCKDRAFT_EMULATED_MEMORY and BLOCKDRAFT_EMULATED_SECOND_MEMORY (bytes), BLOCKDRAFT_EMULATED_DRIVER
+// (such as 11080 for CUDA 11.8) or BLOCKDRAFT_EMULATED_CAPABILITY (such as 75).
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -17,11 +17,18 @@ using namespace emulated;
 
 namespace {
 
-typedef std::vector<std::function<Status()>> Graph;
+constexpr int CARDS = 2;
+// That of the context which the calling thread has made current.
+thread_local int own_card;
+
+struct Graph : std::vector<std::function<Status()>> {
+    int card = own_card;
+};
 typedef std::chrono::steady_clock::time_point Event;
 
 struct Stream {
     Graph* capture = nullptr;
+    int card = own_card;
 };
 
 struct LaunchConfig {
@@ -33,18 +40,19 @@ struct LaunchConfig {
     unsigned attribute_count;
 };
 
-// There is one card, whichever host thread calls.
-std::recursive_mutex card;
-#define LOCKED std::lock_guard<std::recursive_mutex> lock(card)
+// One kernel runs at a time, whichever host thread calls.
+std::recursive_mutex machine;
+#define LOCKED std::lock_guard<std::recursive_mutex> lock(machine)
 
-uint64_t used_bytes;
+// A card's context is the address of its count.
+uint64_t used_bytes[CARDS];
 
 uint64_t setting(const char* name, uint64_t otherwise) {
     const char* text = std::getenv(name);
     return text ? std::strtoull(text, nullptr, 10) : otherwise;
 }
 
-uint64_t total_bytes() { return setting("BLOCKDRAFT_EMULATED_MEMORY", uint64_t(24) << 30); }
+uint64_t total_bytes() { return setting(own_card ? "BLOCKDRAFT_EMULATED_SECOND_MEMORY" : "BLOCKDRAFT_EMULATED_MEMORY", uint64_t(24) << 30); }
 
 int driver_version() { return setting("BLOCKDRAFT_EMULATED_DRIVER", 12080); }
 
@@ -58,7 +66,7 @@ Status allocate(uint64_t* address, uint64_t size) {
     if (!bytes) return fail(OUT_OF_MEMORY, "out of memory");
     std::memset(bytes, 0xFF, size);
     *address = (SHARED_REGION + regions.size()) << OFFSET_BITS;
-    regions.push_back({bytes, size});
+    regions.push_back({bytes, size, own_card});
     return OK;
 }
 
@@ -82,6 +90,8 @@ Status release(Region* region) {
 
 Status submit(Stream* stream, std::function<Status()> work) {
     LOCKED;
+    if (stream->card != own_card) return fail(INVALID_VALUE, "the stream belongs to another card than the current one");
+    running_card = own_card;
     if (!stream->capture) return work();
     stream->capture->push_back(work);
     return OK;
@@ -118,11 +128,12 @@ Status check_limits(const Kernel& kernel, const LaunchConfig& launch) {
 API cuInit(unsigned) { return OK; }
 API cuDriverGetVersion(int* version) { return *version = driver_version(), OK; }
 API cuGetErrorString(Status, const char** text) { return *text = last_message(), OK; }
-API cuDeviceGet(int* device, int) { return *device = 0, OK; }
+API cuDeviceGetCount(int* count) { return *count = CARDS, OK; }
+API cuDeviceGet(int* device, int number) { return *device = number, OK; }
 API cuDeviceGetName(char* name, int size, int) { return std::snprintf(name, size, "emulated card"), OK; }
-API cuDevicePrimaryCtxRetain(void** context, int) { return *context = &card, OK; }
+API cuDevicePrimaryCtxRetain(uint64_t** context, int device) { return *context = used_bytes + device, OK; }
 API cuDevicePrimaryCtxRelease_v2(int) { return OK; }
-API cuCtxSetCurrent(void*) { return OK; }
+API cuCtxSetCurrent(uint64_t* context) { return own_card = context - used_bytes, OK; }
 
 API cuDeviceGetAttribute(int* value, int attribute, int) {
     const int capability = setting("BLOCKDRAFT_EMULATED_CAPABILITY", 120);
@@ -138,21 +149,21 @@ API cuDeviceGetAttribute(int* value, int attribute, int) {
 API cuMemGetInfo_v2(size_t* free, size_t* total) {
     LOCKED;
     *total = total_bytes();
-    *free = *total - used_bytes;
+    *free = *total - used_bytes[own_card];
     return OK;
 }
 
 API cuMemAlloc_v2(uint64_t* address, size_t size) {
     LOCKED;
-    if (size > total_bytes() - used_bytes) return fail(OUT_OF_MEMORY, "out of memory");
+    if (size > total_bytes() - used_bytes[own_card]) return fail(OUT_OF_MEMORY, "out of memory");
     const Status status = allocate(address, size);
-    if (!status) used_bytes += size;
+    if (!status) used_bytes[own_card] += size;
     return status;
 }
 
 API cuMemFree_v2(uint64_t address) {
     LOCKED;
-    if (region_at(address)) used_bytes -= region_at(address)->size;
+    if (region_at(address)) used_bytes[region_at(address)->card] -= region_at(address)->size;
     return release(region_at(address));
 }
 
@@ -232,8 +243,8 @@ API cuStreamEndCapture(Stream* stream, Graph** graph) {
 
 API cuGraphInstantiateWithFlags(Graph** executable, const Graph* graph, uint64_t) {
     LOCKED;
-    if (bytes_of(*graph) > total_bytes() - used_bytes) return fail(OUT_OF_MEMORY, "out of memory");
-    used_bytes += bytes_of(*graph);
+    if (bytes_of(*graph) > total_bytes() - used_bytes[own_card]) return fail(OUT_OF_MEMORY, "out of memory");
+    used_bytes[own_card] += bytes_of(*graph);
     return *executable = new Graph(*graph), OK;
 }
 
@@ -241,7 +252,7 @@ API cuGraphDestroy(Graph* graph) { return delete graph, OK; }
 
 API cuGraphExecDestroy(Graph* graph) {
     LOCKED;
-    used_bytes -= bytes_of(*graph);
+    used_bytes[graph->card] -= bytes_of(*graph);
     return delete graph, OK;
 }
 

@@ -36,6 +36,7 @@ constexpr uint64_t OFFSET_MASK = (uint64_t(1) << OFFSET_BITS) - 1, SHARED_REGION
 struct Region {
     unsigned char* bytes;
     uint64_t size;
+    int card;
     // The last kernels before the running one that read it and that wrote it, numbered from 1.
     uint64_t read_by, written_by;
     // What the running kernel has done with it.
@@ -74,6 +75,7 @@ struct Thread {
 };
 
 extern Thread* current;
+extern int running_card;
 extern Dim block_index, block_size, grid_size;
 // Whether the running kernel let the next one start before it had waited itself.
 extern bool has_let_start_early;

@@ -124,7 +124,10 @@ void trap(Status status) {
     for (;;) wait_for(Wait::EXIT);
 }
 
+int running_card;
+
 void touch(Region& region, bool writes) {
+    if (region.card != running_card) trap(fail(ILLEGAL_ADDRESS, "the memory belongs to another card"));
     const bool races = region.written_by >= first_unsettled || (writes && region.read_by >= first_unsettled);
     if (races && !current->has_waited_for_earlier_kernels) {
         trap(fail(LAUNCH_FAILED, "memory that an earlier kernel uses was touched before waiting for earlier kernels"));

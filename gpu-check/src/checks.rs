@@ -73,7 +73,7 @@ fn plans_are_exact(cuda: &Cuda, device: Device) {
         let planned: usize =
             parts.iter().filter(|part| part.0 != "driver").map(|part| part.1).sum();
         let (free, mut engine) = (cuda.memory().unwrap().0, builder.build().unwrap());
-        assert_eq!(engine.rehearse(70).unwrap(), Some(planned), "{model}");
+        assert_eq!(engine.rehearse(70).unwrap(), [Some(planned)], "{model}");
         // A real driver rounds, and has memory of its own.
         assert!(device == Device::Cuda || free - cuda.memory().unwrap().0 == planned, "{model}");
     }

@@ -19,7 +19,7 @@ from blockdraft_train.start import inherit, initialise
 from blockdraft_train.trainer import Trainer
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [*TARGETS, "granitemoe", "qwen35moe", "qwen4moe"])
 def test_the_engine_drafts_what_the_trainer_does_with_the_same_weights(tmp_path, target):
     fixture, asks = Fixture(target, tmp_path), random_asks(3, 30)
     model = exported(fixture, tmp_path / "out")

@@ -34,6 +34,9 @@ pub(crate) struct SpeedArgs {
     /// Interleaved pairs of runs.
     #[arg(long, default_value = "15")]
     pairs: NonZeroUsize,
+    /// Time passes over this text, as a mixture of experts needs [default: unrelated tokens]
+    #[arg(long, value_name = "FILE")]
+    text: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -78,22 +81,40 @@ fn median(values: impl Iterator<Item = f64>) -> f64 {
     values[values.len() / 2]
 }
 
+/// Builds the program that does for a text what llama-bench does for random tokens.
+fn build_passes(sh: &Shell, bin: &Path) -> Result<PathBuf> {
+    let (source, program) = (root().join("benches/llama_passes.c"), bin.join("llama_passes"));
+    let headers = bin.with_file_name("source");
+    cmd!(
+        sh,
+        "cc -O2 -Wno-deprecated-declarations {source} -o {program} -I{headers}/include -I{headers}/ggml/include -L{bin} -lllama -Wl,-rpath,$ORIGIN"
+    )
+    .run()?;
+    Ok(program)
+}
+
 pub(crate) fn compare_speed(sh: &Shell, program: &Path, args: &SpeedArgs) -> Result<()> {
     let ((bin, models), threads) = (args.peer.prepare(sh, &["Q8_0", "Q4_0"])?, &args.peer.threads);
+    let on_text = args.text.as_ref().map(|text| build_passes(sh, &bin).map(|own| (own, text)));
+    let on_text = on_text.transpose()?;
     println!(
         "| model | rows | llama.cpp, ms | blockdraft, ms | ratio | lowest | highest |\n|---|---|---|---|---|---|---|"
     );
     for model in &models {
         let mut pairs = [const { Vec::new() }; PASSES.len()];
         for _ in 0..args.pairs.get() {
-            let theirs = json_from(cmd!(
-                sh,
-                "{bin}/llama-bench -m {model} -t {threads} -p 1,8,128 -n 0 -d 256 -fa on,off -lm none -r 3 -o json"
-            ))?;
+            let theirs = json_from(match &on_text {
+                Some((passes, text)) => cmd!(sh, "{passes} {model} {text} {threads}"),
+                None => cmd!(
+                    sh,
+                    "{bin}/llama-bench -m {model} -t {threads} -p 1,8,128 -n 0 -d 256 -fa on,off -lm none -r 3 -o json"
+                ),
+            })?;
+            let text = args.text.iter().map(|own| format!("--prompt-file={}", own.display()));
             let isa = args.peer.isa_flag();
             let ours = json_from(cmd!(
                 sh,
-                "{program} bench cost --model {model} --device cpu {isa...} --threads {threads} --widths 1,8 --prefill 128 --depth 256 --repeats 3 --json"
+                "{program} bench cost --model {model} --device cpu {isa...} {text...} --threads {threads} --widths 1,8 --prefill 128 --depth 256 --repeats 3 --json"
             ))?;
             for ((rows, pointer), pairs) in PASSES.into_iter().zip(&mut pairs) {
                 // The peer gets the faster of its two attention settings.

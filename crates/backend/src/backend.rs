@@ -106,6 +106,14 @@ pub trait Backend: Sized + Send + 'static {
         let x = fetch(self, x)?;
         change(self, out, |out| Reference.copy_columns(out, &x, part, parts))
     }
+    /// Adds `x` to `sum`.
+    fn add_rows(&mut self, sum: &mut Self::Buffer, x: &Self::Buffer) -> Result<()> {
+        let x = fetch(self, x)?;
+        change(self, sum, |sum| {
+            sum.combine(&x, |sum, x| sum + x);
+            Ok(())
+        })
+    }
     /// `gain * x / sqrt(mean(x²) + epsilon)` for each row.
     fn rms_norm(
         &mut self,

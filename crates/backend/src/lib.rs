@@ -41,6 +41,6 @@ pub use shapes::{
     Activation, Convolution, Heads, KvFormat, KvShape, Mask, Norm, Rotation, Selector,
 };
 pub use sparse::Sparsity;
-pub use stored::{Extent, Part};
+pub use stored::{Extent, Part, Pieces};
 pub use streams::{Mix, NGramGate};
 pub use usage::Usage;

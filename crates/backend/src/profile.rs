@@ -15,6 +15,14 @@ impl Profile {
         *total += time;
     }
 
+    /// Adds the calls of another.
+    pub fn absorb(&mut self, other: Profile) {
+        for (operation, (calls, time)) in other.0 {
+            let own = self.0.entry(operation).or_default();
+            *own = (own.0 + calls, own.1 + time);
+        }
+    }
+
     /// Each operation with its calls and total time, slowest first.
     pub fn rows(&self) -> Vec<(&'static str, usize, Duration)> {
         let mut rows: Vec<_> =

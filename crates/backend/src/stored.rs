@@ -21,6 +21,17 @@ pub enum Part<'a, B: Backend> {
     Row(&'a mut B::Buffer, usize),
     /// This many of each sequence's latest tokens, in one piece.
     Tokens(&'a mut Vec<Vec<u32>>, usize),
+    /// Any of those on another backend, which it reaches by itself.
+    Elsewhere(Box<dyn Pieces + 'a>),
+}
+
+/// The methods of a [`Part`], for one that needs to be given no backend.
+#[allow(missing_docs, reason = "they are described there")]
+pub trait Pieces {
+    fn extent(&self) -> Extent;
+    fn read(&mut self, sequence: usize, piece: usize) -> Result<Option<Vec<u8>>>;
+    fn lay_out(&mut self, sequence: usize, len: usize) -> Range<usize>;
+    fn write(&mut self, sequence: usize, piece: usize, bytes: &[u8]) -> Result<()>;
 }
 
 impl<B: Backend> Part<'_, B> {
@@ -30,6 +41,7 @@ impl<B: Backend> Part<'_, B> {
             Part::Pages { cache, lag } => cache.extent(cache.page_bytes(), *lag),
             Part::State(_, shape) => Extent::fixed(4 * shape.state_len(), shape.layers),
             Part::Row(_, len) | Part::Tokens(_, len) => Extent::fixed(4 * len, 1),
+            Part::Elsewhere(part) => part.extent(),
         }
     }
 
@@ -40,6 +52,7 @@ impl<B: Backend> Part<'_, B> {
                 let page = cache.held_page(sequence, piece);
                 page.map(|page| b.read_page(&cache.storage, page)).transpose()
             }
+            Part::Elsewhere(part) => part.read(sequence, piece),
             Part::State(state, _) => b.read_state(state, sequence, piece).map(Some),
             Part::Row(row, _) => Ok(Some(bytemuck::cast_slice(&b.read(row)?).to_vec())),
             Part::Tokens(all, _) => Ok(Some(bytemuck::cast_slice(&all[sequence]).to_vec())),
@@ -51,6 +64,7 @@ impl<B: Backend> Part<'_, B> {
     pub fn lay_out(&mut self, sequence: usize, len: usize) -> Range<usize> {
         match self {
             Part::Pages { cache, lag } => cache.lay_out(sequence, len.saturating_sub(*lag)),
+            Part::Elsewhere(part) => part.lay_out(sequence, len),
             _ => self.extent().pieces(len),
         }
     }
@@ -63,6 +77,7 @@ impl<B: Backend> Part<'_, B> {
                 let page = cache.held_page(sequence, piece).expect("the page was laid out");
                 b.write_page(&mut cache.storage, page, bytes)
             }
+            Part::Elsewhere(part) => part.write(sequence, piece, bytes),
             Part::State(state, _) => b.write_state(state, sequence, piece, bytes),
             Part::Row(row, columns) => b.write(row, &bytemuck::pod_collect_to_vec(bytes), *columns),
             Part::Tokens(all, _) => {

@@ -8,6 +8,7 @@ use blockdraft_runtime::{Engine, Error, Finish, Listener, Logprobs, Reply, Reque
 use blockdraft_text::chat::Transcript;
 use serde_json::{Value, json};
 
+use crate::devices::placement_json;
 use crate::model_args::Loaded;
 use crate::output::{note, print};
 
@@ -118,6 +119,7 @@ fn reply_json(engine: &Engine, request: &Request, reply: &Reply, drafters: &[Str
         "finish_reason": if reply.finish == Finish::Length { "length" } else { "stop" },
         "seed": request.sampling.seed,
         "device": engine.device().name(),
+        "placement": placement_json(engine.placement()),
         "kernel_launches": reply.kernel_launches,
         "prefill_tokens_per_second": reply.prefill_rate(),
         "decode_tokens_per_second": reply.decode_rate(),

@@ -4,6 +4,7 @@ mod answer;
 mod cache_args;
 mod capacity_args;
 mod commands;
+mod devices;
 mod drafters;
 mod hub;
 mod input;

@@ -5,14 +5,15 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use blockdraft_hub::{Companion, Extent, Files, HubError, Wanted, bundled, published_drafter};
 use blockdraft_runtime::{
-    CacheDir, Device, Engine, EngineBuilder, Isa, KvFormat, LearnedFile, Quantization, Saving,
-    has_mtp,
+    CacheDir, Engine, EngineBuilder, Isa, KvFormat, LearnedFile, Quantization, Saving, has_mtp,
 };
-use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use clap::builder::RangedU64ValueParser;
 
 use crate::capacity_args::CapacityArgs;
+use crate::devices::{self, Devices};
 use crate::drafters;
 use crate::hub::hub;
+use crate::input::bytes;
 use crate::output::{note, prefill_bar, size};
 use crate::vision::{Vision, WITHOUT_TOWER};
 
@@ -49,23 +50,20 @@ pub(crate) struct ModelArgs {
     /// The most tokens in a prompt and its reply together [default: the trained length, or what fits]
     #[arg(long, value_name = "N", value_parser = within(1, i32::MAX as u64))]
     context: Option<usize>,
-    /// Where to run. auto takes an NVIDIA card if there is one that can hold the model.
-    #[arg(long, default_value_t, value_parser = devices())]
-    device: Device,
+    /// Where to run: auto, cpu, cuda, or cards by number as in cuda:0,1. The CPU gets what the cards cannot
+    /// hold. auto takes the first NVIDIA card, and others only if it is too small.
+    #[arg(long, default_value = "auto", value_parser = devices::parse)]
+    device: Devices,
+    /// The most that each card may use, or with --device cpu the host, such as 12GiB or 12GB. fit takes it
+    /// for what they have [default: what is free]
+    #[arg(long, value_name = "SIZE", value_parser = bytes)]
+    memory: Option<usize>,
     /// CPU threads, up to as many as the system can run at once [default: one for each physical core]
     #[arg(long, value_name = "N", value_parser = within(1, 1024))]
     threads: Option<usize>,
     /// CPU kernels: scalar, avx2 or avx512-vnni [default: the fastest that this CPU has]
     #[arg(long)]
     isa: Option<Isa>,
-}
-
-fn devices() -> impl TypedValueParser<Value = Device> {
-    let all = [Device::Auto, Device::Cpu, Device::Cuda, Device::CudaEmulated];
-    let is_missing = |device| device == Device::CudaEmulated && !cfg!(feature = "cuda-emulated");
-    let names = all.map(|device| PossibleValue::new(device.name()).hide(is_missing(device)));
-    PossibleValuesParser::new(names)
-        .map(move |name| all.into_iter().find(|device| device.name() == name).unwrap_or_default())
 }
 
 pub(crate) fn within(least: u64, most: u64) -> RangedU64ValueParser<usize> {
@@ -130,6 +128,10 @@ impl ModelArgs {
         ModelArgs { cache_dir, ..self }
     }
 
+    pub(crate) fn memory(&self) -> Option<usize> {
+        self.memory
+    }
+
     pub(crate) fn names_context(&self) -> bool {
         self.context.is_some()
     }
@@ -151,7 +153,7 @@ impl ModelArgs {
         }
     }
 
-    pub(crate) fn builder<'a>(&self, files: &'a Files) -> EngineBuilder<'a> {
+    pub(crate) fn builder<'a>(&'a self, files: &'a Files) -> EngineBuilder<'a> {
         let mut builder =
             Engine::builder_for(files).kv(self.kv).quantization(self.quant.unwrap_or_default());
         if let Some(context) = self.context {
@@ -160,7 +162,12 @@ impl ModelArgs {
         if let Some(threads) = self.threads {
             builder = builder.threads(threads);
         }
-        self.capacity.apply(builder).device(self.device).isa(self.isa.unwrap_or_else(Isa::best))
+        let builder = self.memory.into_iter().fold(builder, EngineBuilder::memory);
+        self.capacity
+            .apply(builder)
+            .device(self.device.kind)
+            .cards(&self.device.cards)
+            .isa(self.isa.unwrap_or_else(Isa::best))
     }
 
     pub(crate) fn load(&self) -> Result<Loaded> {
@@ -184,6 +191,11 @@ impl ModelArgs {
             engine.device(),
             engine.device_description()
         ));
+        if let shares @ [_, _, ..] = engine.placement() {
+            let each =
+                shares.iter().map(|own| format!("{own} ({})", size(own.plan.weight_bytes())));
+            note(format_args!("placement: {}", Vec::from_iter(each).join(", ")));
+        }
         if let Some(Companion::Apart(tower)) = &files.tower
             && !engine.savings().contains(&Saving::NoVision)
         {

@@ -252,6 +252,18 @@ fn perplexity_and_bench_cost_report_their_figures() {
 }
 
 #[test]
+fn bench_cost_repeats_a_short_text_and_refuses_an_empty_one() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let cost = || {
+        blockdraft("bench cost --model qwen35moe --widths 8 --depth 40 --repeats 1")
+            .with("--prompt-file", file.path())
+    };
+    cost().fails(1, &["cannot time passes over", "empty"]);
+    std::fs::write(&file, "A short text.").unwrap();
+    assert!(cost().json()["verify_ms"]["8"].as_f64() > Some(0.0));
+}
+
+#[test]
 fn auto_prefers_a_drafter_at_hand_to_the_mtp_head() {
     let (folder, cache) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
     let copy = |name: &str, to: std::path::PathBuf| {

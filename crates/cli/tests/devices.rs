@@ -18,6 +18,13 @@ fn without_a_card_auto_says_why_and_cuda_fails() {
     blockdraft(GENERATE).with("--device", "cuda").fails(1, &["error: "]);
 }
 
+#[test]
+fn memory_caps_the_host_only_if_the_cpu_is_named() {
+    let capped = || blockdraft(&format!("{GENERATE} --memory 1MB"));
+    capped().with("--device", "cpu").fails(1, &["MiB on cpu, which has"]);
+    assert!(capped().json()["placement"]["cpu"].as_u64() > Some(0));
+}
+
 #[cfg(not(feature = "cuda-emulated"))]
 #[test]
 fn the_emulator_names_its_feature() {
@@ -47,7 +54,7 @@ mod emulated {
     }
 
     #[test]
-    fn a_tight_card_shortens_the_default_context_and_refuses_a_longer_one() {
+    fn a_tight_card_shortens_the_default_context_and_leaves_the_host_a_layer_for_a_longer_one() {
         let with_room_for = |context: usize| {
             let flags = format!("--quant none --kv f32 --context {context}");
             let mut command = emulated(GENERATE);
@@ -58,8 +65,49 @@ mod emulated {
         let (_, stderr) = with_room_for(2000).succeeds();
         assert!(stderr.contains("which is what fits"), "{stderr}");
         // Only this far on does a model so small have more cache than attention has scratch.
-        let parts = ["context of 100000 tokens", "would fit with a context of", "a q8_0 cache"];
-        with_room_for(80_000).with("--context", "100000").fails(1, &parts);
+        let (_, stderr) = with_room_for(80_000).with("--context", "100000").succeeds();
+        assert!(
+            stderr.contains("placement: cuda:0 has ") && stderr.contains("cpu has "),
+            "{stderr}"
+        );
+        // A card keeps a cache of one layer even if it has none, for the sake of its page numbers.
+        let parts = ["context of 1000000 tokens", "would fit with a context of"];
+        with_room_for(2000).with("--context", "1000000").fails(1, &parts);
+    }
+
+    #[test]
+    fn a_cap_and_a_second_card_change_the_placement_and_no_token() {
+        let flags = "--quant none --kv f32 --context 200 --draft none";
+        let whole = emulated(GENERATE).with("--context", "200").with("--draft", "none").json();
+        let cap = (needed(flags, &fixture("llama")) + (512 << 20) - 1).to_string();
+        for (device, names) in
+            [("cuda-emulated", ["cuda:0", "cpu"]), ("cuda-emulated:1,0", ["cuda:1", "cuda:0"])]
+        {
+            let flags = format!("--device {device} --memory {cap}");
+            let reply =
+                blockdraft(&format!("{GENERATE} --context 200 --draft none {flags}")).json();
+            assert_eq!(reply["token_ids"], whole["token_ids"]);
+            let placement = reply["placement"].as_object().unwrap();
+            assert_eq!(Vec::from_iter(placement.keys()), names);
+            let all: u64 = placement.values().filter_map(|bytes| bytes.as_u64()).sum();
+            // Each device has RoPE's frequencies.
+            assert_eq!(all, whole["placement"]["cuda:0"].as_u64().unwrap() + 64);
+            let fit = format!(
+                "fit --model llama --quant none --kv f32 --context 200 --draft none {flags}"
+            );
+            assert_eq!(blockdraft(&fit).json()["placement"], reply["placement"]);
+        }
+        let mut small_second = blockdraft(&format!(
+            "{GENERATE} --context 200 --draft none --memory {cap} --device cuda-emulated:0,1"
+        ));
+        let reply = small_second.env("BLOCKDRAFT_EMULATED_SECOND_MEMORY", "1000").json();
+        assert_eq!(
+            Vec::from_iter(reply["placement"].as_object().unwrap().keys()),
+            ["cuda:0", "cpu"]
+        );
+        blockdraft(GENERATE)
+            .with("--device", "cuda-emulated:0,2")
+            .fails(1, &["number 2", "shows 2"]);
     }
 
     /// The free memory that an emulated card needs for a plan, less the driver's own.
@@ -96,7 +144,10 @@ mod emulated {
                 "{stderr}"
             );
         }
-        generate(needed("lookup")).with("--draft", &drafter).fails(1, &["fit with", "no drafter"]);
+        // One that was named stays, and layers give way.
+        let reply = generate(needed("auto") - 1).with("--draft", &drafter).json();
+        assert!(reply["placement"]["cpu"].as_u64() > Some(0), "{reply}");
+        assert_eq!(reply["speculation"]["drafters"], json!([drafter]));
     }
 
     #[test]
@@ -141,8 +192,9 @@ fn a_plan_puts_the_mtp_head_in_place_of_a_drafter_that_has_no_room() {
     let folder = blockdraft_testkit::copy_of("qwen35");
     let drafter = blockdraft_testkit::fixture("drafters/dflash2/model.gguf");
     std::fs::copy(drafter, folder.path().join("dflash.gguf")).unwrap();
+    // At longer contexts the head's cache outgrows this drafter, which has a window.
     let fit = |flags: &str| {
-        let mut command = blockdraft(&format!("fit --device cuda --context 4000 {flags}"));
+        let mut command = blockdraft(&format!("fit --device cuda --context 1000 {flags}"));
         command.with("--model", folder.path()).json()
     };
     let with_head = fit("--memory 1GB --draft mtp+lookup");
@@ -168,10 +220,13 @@ fn fit_plans_for_a_card_that_is_not_there() {
     assert!(roomy["fits"] == true && roomy["drafter_cost_tokens"].as_u64() > Some(0), "{roomy}");
 
     let tight = fit(&format!("--memory {} --context 9000", roomy["total_bytes"]));
-    assert!(
-        tight["fits"] == false && (4400..5600).contains(&tight["max_context"].as_u64().unwrap()),
-        "{tight}"
-    );
+    let alone = tight["max_context_on_one_device"].as_u64().unwrap();
+    assert!((4400..5600).contains(&alone), "{tight}");
+    assert!(tight["fits"] == true && tight["max_context"].as_u64() >= Some(9000), "{tight}");
+    assert!(tight["total_bytes"].as_u64() <= roomy["total_bytes"].as_u64(), "{tight}");
+    assert!(tight["placement"]["cpu"].as_u64() > Some(0), "{tight}");
+    let hopeless = fit("--memory 600MiB --context 9000");
+    assert!(hopeless["fits"] == false && hopeless["max_context"] == 0, "{hopeless}");
     let sighted = blockdraft("fit --model glimmer --vision --device cuda --memory 1GiB").json();
     assert!(sighted["parts"]["vision"].as_u64() > Some(0), "{sighted}");
     blockdraft("fit --model qwen35 --device cuda").fails(1, &["--memory"]);

@@ -177,6 +177,13 @@ impl Backend for Cpu {
         self.timed("copy", |_| light::copy_columns(out, x, part, parts))
     }
 
+    fn add_rows(&mut self, sum: &mut Buffer, x: &Buffer) -> Result<()> {
+        assert_eq!(self.shape_of(sum), self.shape_of(x), "the sum's shape");
+        self.timed("add_rows", |_| {
+            sum.values_mut().iter_mut().zip(x.values()).for_each(|(sum, x)| *sum += x)
+        })
+    }
+
     fn rms_norm(&mut self, out: &mut Buffer, x: &Buffer, norm: &Norm<Self>) -> Result<()> {
         let isa = self.isa;
         out.reshape(x.rows(), x.columns());

@@ -162,6 +162,10 @@ impl Backend for DryCpu {
         self.shape(out, x.rows, parts * x.columns)
     }
 
+    fn add_rows(&mut self, _: &mut Shape, _: &Shape) -> Result<()> {
+        Ok(())
+    }
+
     fn rms_norm(&mut self, out: &mut Shape, x: &Shape, _: &Norm<Self>) -> Result<()> {
         self.shape(out, x.rows, x.columns)
     }

@@ -58,17 +58,28 @@ impl Cuda {
     /// The most of the card's memory that its graphs take, which [`Backend::usage`] does not count.
     pub const GRAPH_BYTES: usize = 128 << 20;
 
-    /// Opens the first card that the driver shows; `CUDA_VISIBLE_DEVICES` chooses another.
+    /// Opens the first card that the driver shows.
     pub fn new() -> std::result::Result<Cuda, CudaError> {
-        Self::on(Device::open(false)?)
+        Self::numbered(0)
+    }
+
+    /// Opens any of them. They are numbered from 0, and `CUDA_VISIBLE_DEVICES` can hide or reorder them.
+    pub fn numbered(card: usize) -> std::result::Result<Cuda, CudaError> {
+        Self::on(Device::open(card, false)?)
     }
 
     /// Runs the same kernels and host code on the CPU, very slowly, and checks every access. A
     /// process can use either this or [`new`](Self::new).
     #[cfg(feature = "emulated")]
     pub fn emulated() -> std::result::Result<Cuda, CudaError> {
+        Self::emulated_numbered(0)
+    }
+
+    /// The same for either of the two cards that the emulator plays.
+    #[cfg(feature = "emulated")]
+    pub fn emulated_numbered(card: usize) -> std::result::Result<Cuda, CudaError> {
         crate::emulator::load()?;
-        Self::on(Device::open(true)?)
+        Self::on(Device::open(card, true)?)
     }
 
     /// A backend that needs no card, for planning. It counts the very allocations that a card would
@@ -110,6 +121,12 @@ impl Cuda {
     /// Adds to `sum`, and then starts the norm `next` unless that is null.
     fn add(&mut self, sum: &mut Buffer, addend: Addend<'_, Self>, next: NormStart) -> Result<()> {
         match addend {
+            Addend::Rows(x) => {
+                self.assert_owns(&[sum, x]);
+                assert_eq!(sum.shape(), x.shape(), "the sum's shape");
+                let args = AddRowsArgs { sum: sum.modify(), x: x.address(), next };
+                self.launch_rows("add_rows", x.shape(), args)
+            }
             Addend::Product(x, matrix) => {
                 self.assert_owns(&[sum, x, matrix]);
                 assert_eq!(sum.shape(), (x.rows, matrix.outputs), "the sum's shape");
@@ -230,6 +247,10 @@ impl Backend for Cuda {
             first_column: part as i32 * columns,
         };
         self.launch_rows("copy_rows", x.shape(), args)
+    }
+
+    fn add_rows(&mut self, sum: &mut Buffer, x: &Buffer) -> Result<()> {
+        self.add(sum, Addend::Rows(x), NormStart::zeroed())
     }
 
     fn rms_norm(&mut self, out: &mut Buffer, x: &Buffer, norm: &Norm<Self>) -> Result<()> {

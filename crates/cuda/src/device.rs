@@ -58,8 +58,8 @@ unsafe impl Send for Device {}
 unsafe impl Sync for Device {}
 
 impl Device {
-    /// Opens the first card of the driver that is installed, or already loaded if `emulated`.
-    pub(crate) fn open(emulated: bool) -> Result<Device, CudaError> {
+    /// Opens a card of the driver that is installed, or already loaded if `emulated`.
+    pub(crate) fn open(number: usize, emulated: bool) -> Result<Device, CudaError> {
         // SAFETY: loading the driver's library runs only its own initialisers.
         if !unsafe { sys::is_culib_present() } {
             return Err(CudaError::NoDriver);
@@ -73,7 +73,11 @@ impl Device {
             return Err(CudaError::OldDriver { version });
         }
         result::init().to("find a card")?;
-        let ordinal = result::device::get(0).to("find a card")?;
+        let count = result::device::get_count().to("find a card")? as usize;
+        if number >= count {
+            return Err(CudaError::NoSuchCard { number, count });
+        }
+        let ordinal = result::device::get(number as i32).to("find a card")?;
         let attribute = |which| {
             // SAFETY: the driver has just given this device.
             let value = unsafe { result::device::get_attribute(ordinal, which) };

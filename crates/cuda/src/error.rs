@@ -19,6 +19,10 @@ pub enum CudaError {
         "the {name} has compute capability {major}.{minor}, but 8.0 (Ampere) or later is needed"
     )]
     OldCard { name: String, major: usize, minor: usize },
+    #[error(
+        "cannot find a card with the number {number}: the driver shows {count}, counted from 0"
+    )]
+    NoSuchCard { number: usize, count: usize },
     #[error("one process cannot use both a real CUDA driver and the emulated one")]
     MixedDrivers,
     #[error("the CUDA emulator cannot be used: {0}")]

@@ -59,6 +59,7 @@ impl Cuda {
     ) -> Result<()> {
         let mut branch = std::mem::take(&mut self.scratch.branch);
         match addend {
+            Addend::Rows(x) => self.copy_columns(&mut branch, x, 0, 1)?,
             Addend::Product(x, matrix) => self.project(x, &mut [(matrix, &mut branch)])?,
             Addend::Normed(x, norm) => self.rms_norm(&mut branch, x, norm)?,
             Addend::Experts(mixture) => {

@@ -29,6 +29,8 @@ pub struct Decoder {
     pub(crate) capacity: Capacity,
     pub(crate) disk: Option<Disk>,
     pub(crate) on_prefill: Box<dyn FnMut(usize, usize) + Send>,
+    /// What timed passes read, over and over, if it is not empty.
+    pub(crate) timed_text: Vec<u32>,
     template: Option<ChatTemplate>,
     sampling: Sampling,
 }
@@ -62,6 +64,7 @@ impl Decoder {
             passes,
             disk: None,
             on_prefill: Box::new(|_, _| ()),
+            timed_text: Vec::new(),
             template,
             sampling,
         })
@@ -123,9 +126,16 @@ impl Decoder {
         &mut self.planner
     }
 
-    /// Has the backend take `bytes` in all now, where it would take them as the context grows.
-    pub fn claim(&mut self, bytes: usize) -> Result<()> {
-        self.passes.claim(bytes)
+    /// Has each of its devices take its `bytes` in all now, where it would take them as the context grows.
+    pub fn claim(&mut self, bytes: &[usize]) -> Result<()> {
+        let Some((&home, away)) = bytes.split_first() else { return Ok(()) };
+        self.passes.claim(home)?;
+        Ok(self
+            .passes
+            .placement()
+            .sites()
+            .zip(away)
+            .try_for_each(|(site, &own)| site.claim(own))?)
     }
 
     /// What prepares requests for its scheduler.

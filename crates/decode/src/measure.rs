@@ -141,6 +141,18 @@ impl Decoder {
         timed.and(self.passes.finish_profile())
     }
 
+    /// Has timed passes read `text`, repeated if it is short. Otherwise they read unrelated tokens, which
+    /// reach more of a mixture's experts. Nothing else's time depends on the tokens.
+    pub fn time_on(&mut self, text: &str) -> Result<()> {
+        let tokens = self.tokenizer().encode(text);
+        if tokens.is_empty() {
+            return Err(Error::EmptyPrompt);
+        }
+        self.config().check_tokens(&tokens)?;
+        self.timed_text = tokens;
+        Ok(())
+    }
+
     fn time_with(&mut self, pass: Pass, depth: usize, profile: bool) -> Result<Duration> {
         let rows = match pass {
             Pass::Draft(width) if self.passes.draft_depth().is_none() => {
@@ -152,9 +164,9 @@ impl Decoder {
             Pass::Prefill(tokens) => tokens,
         };
         self.intake.room_after(depth.saturating_add(rows))?;
-        // Only the experts' time depends on the tokens. Unrelated ones touch more of them than a text would.
-        let tokens: Vec<u32> =
-            (0..depth + rows).map(|i| ((i * 7919 + 13) % self.config().vocab) as u32).collect();
+        let unrelated = (0..).map(|i: usize| ((i * 7919 + 13) % self.config().vocab) as u32);
+        let tokens = self.timed_text.iter().copied().cycle().chain(unrelated);
+        let tokens = Vec::from_iter(tokens.take(depth + rows));
         let (context, rows) = tokens.split_at(depth);
         let passes = &mut *self.passes;
         // Rows have the same bits in any pass, so those of an earlier call will do.

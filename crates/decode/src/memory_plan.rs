@@ -7,6 +7,8 @@ use blockdraft_backend::Usage;
 pub(crate) struct WeightBytes {
     pub(crate) target: usize,
     pub(crate) drafter: usize,
+    /// Those of the target that a pass of one row reads.
+    pub(crate) row: usize,
 }
 
 /// Memory that no backend counts: the driver's on a card, or the program's own on the CPU.
@@ -54,7 +56,17 @@ impl MemoryPlan {
         ]
     }
 
-    /// The sum of those parts.
+    /// The bytes of the target's weights and the drafters'.
+    pub fn weight_bytes(&self) -> usize {
+        self.weights.target + self.weights.drafter
+    }
+
+    /// Those of the target's that each token of plain decoding reads.
+    pub fn bytes_per_token(&self) -> usize {
+        self.weights.row
+    }
+
+    /// The sum of the [`parts`](Self::parts).
     pub fn total_bytes(&self, context: usize) -> usize {
         self.parts(context).iter().map(|&(_, bytes)| bytes).sum()
     }

@@ -3,10 +3,11 @@
 use blockdraft_backend::{Backend, Usage};
 use blockdraft_draft::Anchor;
 use blockdraft_kv::PAGE_LEN;
-use blockdraft_models::{Logits, ModelConfig, VisionTower};
+use blockdraft_models::{Logits, ModelConfig, Site, VisionTower};
 use blockdraft_verify::{Planner, Shortlist, Tree};
 
 use crate::error::Result;
+use crate::memory_plan::WeightBytes;
 use crate::passes::{ALONE, OnBackend, Passes};
 use crate::{Capacity, Decoder, MemoryPlan, Overhead, Setup};
 
@@ -34,20 +35,17 @@ impl Rehearsal {
     /// Loads what `setup` names, on backends from `counting` that report their
     /// [`usage`](Backend::usage).
     pub fn new<B: Backend>(setup: &Setup<'_>, counting: impl Fn() -> Result<B>) -> Result<Self> {
-        let mut vision_bytes = 0;
-        if let Some(tower) = setup.tower {
-            // On a backend of its own, whose peak is then that of the largest image.
-            let mut backend = counting()?;
-            VisionTower::load(
-                &mut backend,
-                tower,
-                &ModelConfig::read(setup.target)?,
-                setup.options,
-            )?
-            .embed_largest_blank(&mut backend)?;
-            vision_bytes = backend.usage().map_or(0, |usage| usage.peak);
-        }
-        let passes = Box::new(OnBackend::load(counting()?, &Setup { tower: None, ..*setup })?);
+        let vision_bytes = vision_bytes(setup, &counting)?;
+        Self::with_vision(counting()?, setup, vision_bytes)
+    }
+
+    /// The same, for a tower that has been rehearsed already.
+    pub(crate) fn with_vision<B: Backend>(
+        backend: B,
+        setup: &Setup<'_>,
+        vision_bytes: usize,
+    ) -> Result<Self> {
+        let passes = Box::new(OnBackend::load(backend, &Setup { tower: None, ..*setup })?);
         let Setup { lookup, checkpoints, .. } = *setup;
         Ok(Rehearsal {
             passes,
@@ -58,33 +56,60 @@ impl Rehearsal {
     }
 
     /// Fills the cache as far as the setup asks, and then on for a while if `budget` bytes allow.
-    pub fn plan(mut self, overhead: Overhead, budget: usize) -> Result<MemoryPlan> {
+    pub fn plan(self, overhead: Overhead, budget: usize) -> Result<MemoryPlan> {
+        Ok(self.plan_each(&[(budget, overhead)])?.remove(0))
+    }
+
+    /// The same with a budget and a plan for each device, the home first.
+    pub(crate) fn plan_each(mut self, budgets: &[(usize, Overhead)]) -> Result<Vec<MemoryPlan>> {
+        let away = self.passes.placement().sites().map(|site| {
+            let target = site.usage().map_or(0, |usage| usage.weights);
+            (WeightBytes { target, drafter: 0, row: site.row_bytes() }, 0)
+        });
+        let loaded = [(self.passes.weights(), self.vision_bytes)].into_iter().chain(away);
+        let mut plans =
+            Vec::from_iter(loaded.zip(budgets).map(|((weights, vision), &(_, overhead))| {
+                MemoryPlan { weights, vision, overhead, usage: Vec::new() }
+            }));
         // This far on, the cache grows evenly, and scratch hardly at all.
         let far_enough = self.tokens.max(4096).saturating_mul(2);
-        let is_done = |len, held: Usage| {
-            let is_full = held.total() + self.vision_bytes + overhead.bytes > budget;
+        self.workload.fill(&mut *self.passes, self.tokens, |len, held| {
+            plans.iter_mut().zip(held).for_each(|(plan, held)| plan.usage.push((len, held)));
+            let is_full =
+                plans.iter().zip(budgets).any(|(plan, own)| plan.total_bytes(len) > own.0);
             len >= MOST_REHEARSED || len >= far_enough || (len >= self.tokens && is_full)
-        };
-        let usage = self.workload.fill(&mut *self.passes, self.tokens, is_done)?;
-        Ok(MemoryPlan {
-            weights: self.passes.weights(),
-            vision: self.vision_bytes,
-            overhead,
-            usage,
-        })
+        })?;
+        Ok(plans)
     }
+}
+
+/// The most that a setup's tower takes. It runs on a backend of its own, whose peak is then that of the
+/// largest image.
+pub(crate) fn vision_bytes<B: Backend>(
+    setup: &Setup<'_>,
+    counting: &dyn Fn() -> Result<B>,
+) -> Result<usize> {
+    let Some(tower) = setup.tower else { return Ok(0) };
+    let (mut backend, target) = (counting()?, ModelConfig::read(setup.target)?);
+    VisionTower::load(&mut backend, tower, &target, setup.options)?
+        .embed_largest_blank(&mut backend)?;
+    Ok(backend.usage().map_or(0, |usage| usage.peak))
+}
+
+/// What each device holds, the home first. One that keeps no count has None.
+fn held_by_each(passes: &dyn Passes) -> Vec<Option<Usage>> {
+    [passes.usage()].into_iter().chain(passes.placement().sites().map(Site::usage)).collect()
 }
 
 impl Workload {
     /// Fills the context a chunk at a time, with one ending at `context`, and runs the passes that take
-    /// the most memory at each length. Returns each length with what is held there.
+    /// the most memory at each length. `is_done` hears each length, and what each device holds there.
     fn fill(
         self,
         passes: &mut dyn Passes,
         context: usize,
-        is_done: impl Fn(usize, Usage) -> bool,
-    ) -> Result<Vec<(usize, Usage)>> {
-        let mut usage = Vec::new();
+        mut is_done: impl FnMut(usize, Vec<Usage>) -> bool,
+    ) -> Result<()> {
         passes.truncate(ALONE, 0);
         loop {
             let start = passes.committed(ALONE).len();
@@ -93,10 +118,11 @@ impl Workload {
             passes.append(ALONE, &vec![0; end - start], Logits::Last)?;
             self.leave_copies(passes, start, end)?;
             self.take_widest_steps(passes, start == 0)?;
-            let held = passes.usage().unwrap_or_default();
-            usage.push((end, held));
-            if is_done(end, held) {
-                return Ok(usage);
+            if is_done(
+                end,
+                held_by_each(passes).into_iter().map(Option::unwrap_or_default).collect(),
+            ) {
+                return Ok(());
             }
         }
     }
@@ -140,14 +166,15 @@ impl Workload {
 }
 
 impl Decoder {
-    /// Runs what a [`MemoryPlan`] counts on for a context, and returns the bytes that the backend then
+    /// Runs what a [`MemoryPlan`] counts on for a context, and returns the bytes that each device then
     /// holds, if it counts them. For checking plans.
     #[doc(hidden)]
-    pub fn rehearse(&mut self, context: usize) -> Result<Option<usize>> {
+    pub fn rehearse(&mut self, context: usize) -> Result<Vec<Option<usize>>> {
         let Capacity { parallel, checkpoints, .. } = self.capacity;
         let workload = Workload { lookup: self.lookup, parallel, checkpoints };
         workload.fill(&mut *self.passes, context, |len, _| len >= context)?;
         (0..parallel + checkpoints).for_each(|sequence| self.passes.truncate(sequence, 0));
-        Ok(self.passes.usage().map(|usage| usage.total() - usage.rounding))
+        let held = held_by_each(&*self.passes).into_iter();
+        Ok(held.map(|own| own.map(|usage| usage.total() - usage.rounding)).collect())
     }
 }

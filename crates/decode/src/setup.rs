@@ -3,7 +3,7 @@
 use blockdraft_backend::Backend;
 use blockdraft_draft::Drafter;
 use blockdraft_formats::Checkpoint;
-use blockdraft_models::{LoadOptions, ModelConfig, Quantization};
+use blockdraft_models::{LoadOptions, ModelConfig, Placement, Quantization};
 use blockdraft_quant::Format;
 
 use crate::error::Result;
@@ -39,6 +39,8 @@ pub struct Setup<'a> {
     /// The tokens in the KV cache, of all those together, which also limits the context. None is
     /// [`usual_cache_tokens`](Self::usual_cache_tokens).
     pub cache_tokens: Option<usize>,
+    /// The devices that hold part of the target, besides the backend that it is loaded on.
+    pub placement: Option<&'a Placement>,
 }
 
 /// Where a drafter comes from.
@@ -67,6 +69,7 @@ impl<'a> Setup<'a> {
             parallel: 1,
             checkpoints: 0,
             cache_tokens: None,
+            placement: None,
         }
     }
 

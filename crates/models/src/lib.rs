@@ -16,7 +16,9 @@ mod memory;
 mod model;
 mod ngrams;
 pub mod parts;
+mod placement;
 pub mod spec;
+mod stage;
 mod vision;
 
 pub use config::{LoadOptions, ModelConfig, Quantization};
@@ -24,4 +26,5 @@ pub use error::ModelError;
 pub use fingerprint::fingerprint;
 pub use input::{Input, Logits};
 pub use model::{Model, Target};
+pub use placement::{Placement, Site, Split};
 pub use vision::{Embedding, Patches, Pixels, VisionConfig, VisionTower};

@@ -1,4 +1,4 @@
-//! What a model remembers of its sequences: a cache for each size of window, recurrent state, and the past
+//! What a stage remembers of its sequences: a cache for each size of window, recurrent state, and the past
 //! of its n-grams.
 
 use blockdraft_backend::{Backend, KvFormat, Layout, Paged, Part, StateShape};
@@ -6,8 +6,8 @@ use blockdraft_kv::StateSlots;
 
 use crate::error::Result;
 use crate::ngrams::History;
-use crate::parts::{Index, Pass};
-use crate::spec::{LayerSpec, Mixer, ModelSpec};
+use crate::parts::{Index, LayerShape, Pass};
+use crate::spec::{LayerSpec, Mixer};
 use crate::{Input, Logits};
 
 /// Where a layer keeps what it remembers.
@@ -38,7 +38,7 @@ struct State<B: Backend> {
 }
 
 pub(crate) struct Memory<B: Backend> {
-    /// Every model has this one, since its pages are how an engine counts a sequence's length.
+    /// Every stage has this one, since its pages are how an engine counts a sequence's length.
     pub(crate) full: Pass<B>,
     windowed: Vec<Pass<B>>,
     state: Option<State<B>>,
@@ -48,16 +48,16 @@ pub(crate) struct Memory<B: Backend> {
 impl<B: Backend> Memory<B> {
     pub(crate) fn new(
         b: &mut B,
-        spec: &ModelSpec,
+        (shape, layers): (&LayerShape, &[LayerSpec]),
         format: KvFormat,
         index: Option<Index<B>>,
     ) -> Result<Self> {
         let new_pass = |b: &mut B, window| {
-            let layers = Store::Cache { window }.count_in(&spec.layers);
-            Pass::new(b, spec.shape.kv_shape(layers.max(1), format), window)
+            let count = Store::Cache { window }.count_in(layers);
+            Pass::new(b, shape.kv_shape(count.max(1), format), window)
         };
-        let ngrams = Vec::from_iter(spec.layers.iter().filter_map(|layer| layer.ngrams));
-        let columns = spec.layers[0].stream_count() * spec.shape.hidden;
+        let ngrams = Vec::from_iter(layers.iter().filter_map(|layer| layer.ngrams));
+        let columns = layers.first().map_or(1, LayerSpec::stream_count) * shape.hidden;
         let history = ngrams.first().map(|own| History::new(b, own, ngrams.len(), columns));
         let mut memory = Memory {
             history: history.transpose()?,
@@ -65,14 +65,14 @@ impl<B: Backend> Memory<B> {
             windowed: Vec::new(),
             state: None,
         };
-        for (index, store) in spec.layers.iter().map(Store::of).enumerate() {
+        for (index, store) in layers.iter().map(Store::of).enumerate() {
             match store {
-                _ if store.count_in(&spec.layers[..index]) > 0 => {}
+                _ if store.count_in(&layers[..index]) > 0 => {}
                 Store::Cache { window: None } => {}
                 Store::Cache { window } => memory.windowed.push(new_pass(b, window)?),
                 Store::State(mut shape) => {
                     assert!(memory.state.is_none(), "recurrent layers must share one shape");
-                    shape.layers = store.count_in(&spec.layers);
+                    shape.layers = store.count_in(layers);
                     let storage = b.state(shape)?;
                     memory.state = Some(State { storage, shape, slots: StateSlots::new() });
                 }

@@ -4,10 +4,10 @@ use blockdraft_backend::{Backend, Norm, Paged, Part};
 use blockdraft_formats::Checkpoint;
 
 use crate::error::Result;
-use crate::memory::{Memory, Store};
-use crate::ngrams::NGrams;
-use crate::parts::{Connection, Exit, Index, Layer, Names, Positions, Residual, Scratch, Weights};
+use crate::parts::{Connection, Exit, Names, Weights};
+use crate::placement::{AwayStage, Placement};
 use crate::spec::Streams;
+use crate::stage::{Stage, StageSpec};
 use crate::{Input, LoadOptions, ModelConfig};
 
 /// The drafters that one pass can serve.
@@ -31,21 +31,18 @@ impl<'a, B: Backend> Target<'a, B> {
     }
 }
 
-/// A target model on one backend, which every call must be given.
+/// A target model on one backend, which every call must be given. Parts of it may be [placed](Placement)
+/// on others.
 pub struct Model<B: Backend> {
     config: ModelConfig,
     weight_bytes: Vec<(&'static str, usize)>,
     embedding: B::Matrix,
     embedding_norm: Option<Norm<B>>,
-    layers: Vec<(Layer<B>, Store)>,
-    /// Each with the layer that it comes before.
-    ngrams: Vec<(usize, NGrams<B>)>,
+    home: Stage<B>,
+    away: Vec<Box<dyn AwayStage>>,
     exit: Exit<B>,
     head: Option<B::Matrix>,
-    positions: Positions<B>,
-    memory: Memory<B>,
-    residual: Residual<B>,
-    scratch: Scratch<B::Buffer>,
+    row_bytes: usize,
     buffers: Buffers<B::Buffer>,
 }
 
@@ -53,6 +50,8 @@ pub struct Model<B: Backend> {
 struct Buffers<Buffer> {
     /// Tokens' rows before their norm, and later the rows that get logits.
     picked: Buffer,
+    /// Hidden states on their way from another device to the features.
+    tapped: Buffer,
     /// For each reader of hidden states.
     features: [Buffer; MOST_READERS],
     logits: Buffer,
@@ -61,27 +60,34 @@ struct Buffers<Buffer> {
 impl<B: Backend> Model<B> {
     /// Loads a checkpoint, which is not needed afterwards.
     pub fn load(b: &mut B, checkpoint: &Checkpoint, options: LoadOptions) -> Result<Self> {
+        Self::load_placed(b, checkpoint, options, &Placement::default())
+    }
+
+    /// The same, with some of it on other devices. Panics if their split is not of its layers.
+    pub fn load_placed(
+        b: &mut B,
+        checkpoint: &Checkpoint,
+        options: LoadOptions,
+        placement: &Placement,
+    ) -> Result<Self> {
         let config = ModelConfig::read(checkpoint)?;
         let ModelConfig { spec, hidden, vocab, .. } = &config;
         let names = Names::of(checkpoint);
         let mut weights = Weights::new(b, checkpoint, options.quantization);
-        let mut positions = Positions::default();
+        let has_own_head = config.has_own_head(checkpoint);
+        let load_embedding = |weights: &mut Weights<'_, B>| {
+            weights.table(&names.embedding(spec.root), [*vocab, *hidden])
+        };
+        // A pass reads all of it only if it is the output head too.
+        let embedding = weights.seldom_read([usize::from(!has_own_head), 1], load_embedding)?;
+        let stage = |layers| StageSpec { model: spec, layers, kv: options.kv, placement };
+        let home = Stage::load(&mut weights, stage(placement.home_layers(config.layers)))?;
+        let away = placement.stages().map(|(site, layers)| {
+            weights.on_site(site, |site, from| site.stage(from, stage(layers)))
+        });
+        let away = away.collect::<Result<_>>()?;
 
-        let embedding = weights.table(&names.embedding(spec.root), [*vocab, *hidden])?;
         let streams = spec.layers[0].stream_count();
-        let (mut layers, mut ngrams) = (Vec::new(), Vec::new());
-        for (index, own) in spec.layers.iter().enumerate() {
-            let names = names.layer(spec.root, index);
-            let store = Store::of(own);
-            let in_store = store.count_in(&spec.layers[..index]);
-            let layer =
-                Layer::load(&mut weights, &mut positions, &names, &spec.shape, own, in_store)?;
-            layers.push((layer, store));
-            if let Some(own) = &own.ngrams {
-                let (from, sizes) = ((&mut weights, checkpoint), (streams, *hidden));
-                ngrams.push((index, NGrams::load(from, &names, sizes, own, ngrams.len())?));
-            }
-        }
         let top = names.top(spec.root);
         let mut load_norm = |norm, len| weights.described_norm(&top, norm, len);
         let final_norm = load_norm(spec.final_norm, streams * hidden)?;
@@ -90,28 +96,21 @@ impl<B: Backend> Model<B> {
             Connection::load(&mut weights, (&top, Streams::FINAL), (own, *hidden), false)
         });
         let exit = Exit::new(final_norm, connection.transpose()?);
-        let attentions = Vec::from_iter(spec.layers.iter().filter_map(|own| own.mixer.attention()));
-        let index = attentions
-            .first()
-            .map(|own| Index::load(&mut weights, own, attentions.len(), options.kv));
-        let index = index.transpose()?.flatten();
         let load_head = || weights.table(spec.head, [*vocab, *hidden]);
-        let head = config.has_own_head(checkpoint).then(load_head).transpose()?;
+        let head = has_own_head.then(load_head).transpose()?;
+        let row_bytes = weights.row_bytes();
         let weight_bytes =
             weights.finish(|name| name == spec.head || config.is_loaded_apart(checkpoint, name))?;
         Ok(Model {
-            memory: Memory::new(b, spec, options.kv, index)?,
             config,
             weight_bytes,
             embedding,
             embedding_norm,
-            layers,
-            ngrams,
+            home,
+            away,
             exit,
-            residual: Residual::new(streams),
             head,
-            positions,
-            scratch: Scratch::default(),
+            row_bytes,
             buffers: Buffers::default(),
         })
     }
@@ -126,9 +125,14 @@ impl<B: Backend> Model<B> {
         &self.weight_bytes
     }
 
+    /// Those at home that a pass of one row reads.
+    pub fn row_bytes(&self) -> usize {
+        self.row_bytes
+    }
+
     /// The bytes that its cache has grown to.
     pub fn cache_bytes(&self) -> usize {
-        self.memory.cache_bytes()
+        self.away.iter().fold(self.home.memory.cache_bytes(), |sum, own| sum + own.cache_bytes())
     }
 
     /// Runs one tree for each of some sequences, and returns the rows of logits that they asked for,
@@ -153,22 +157,18 @@ impl<B: Backend> Model<B> {
         inputs: &[Input<'_>],
         readers: &[&[usize]],
     ) -> Result<&B::Buffer> {
+        let layers = self.config.layers;
+        let mut tapped = readers.concat();
         assert!(
-            readers.len() <= MOST_READERS
-                && readers.iter().copied().flatten().all(|&tap| tap <= self.layers.len()),
-            "taps {readers:?} of {} layers",
-            self.layers.len()
+            readers.len() <= MOST_READERS && tapped.iter().all(|&tap| tap <= layers),
+            "taps {readers:?} of {layers} layers"
         );
+        tapped.retain(|&tap| tap + 1 < layers);
         inputs.iter().try_for_each(|input| self.config.check_tokens(input.tree.tokens()))?;
-        let layout = self.memory.begin(b, inputs)?;
-        let batch = &self.memory.full.batch;
-        self.positions.begin(b, &layout, batch)?;
-        for (_, ngrams) in &mut self.ngrams {
-            ngrams.fetch(b, self.memory.history.as_ref().expect("n-grams have a history"))?;
-        }
-        let Buffers { picked, features, logits } = &mut self.buffers;
-        let (residual, scale) = (&mut self.residual, self.config.spec.embedding_scale);
-        residual.start(b, |b, out| {
+        self.home.begin(b, inputs)?;
+        let Buffers { picked, tapped: brought, features, logits } = &mut self.buffers;
+        let (batch, scale) = (&self.home.memory.full.batch, self.config.spec.embedding_scale);
+        self.home.residual.start(b, |b, out| {
             match &self.embedding_norm {
                 Some(norm) => {
                     b.embed(picked, &self.embedding, scale, batch)?;
@@ -187,28 +187,23 @@ impl<B: Backend> Model<B> {
             Ok(())
         };
 
-        for (index, (layer, store)) in self.layers.iter().enumerate() {
-            let ngrams = self.ngrams.iter_mut().find(|(before, _)| *before == index);
-            let is_normed = index > 0 && ngrams.is_none();
-            if let Some(((_, ngrams), history)) = ngrams.zip(self.memory.history.as_mut()) {
-                ngrams.add_to(b, &mut residual.values, history)?;
+        self.home.run(b, &tapped, &mut tap)?;
+        let residual = &mut self.home.residual;
+        if !self.away.is_empty() && !inputs.is_empty() {
+            let ([_, columns], mut values) =
+                (b.shape_of(&residual.values), b.read(&residual.values)?);
+            for stage in &mut self.away {
+                for (layer, states) in stage.forward(inputs, &mut values, &tapped)? {
+                    b.write(brought, &states, self.config.hidden)?;
+                    tap(b, brought, layer)?;
+                }
             }
-            if !is_normed {
-                residual.norm(b, &layer.norms[0])?;
-            }
-            let memory = self.memory.for_layer(*store);
-            let next = self.layers.get(index + 1).map(|(next, _)| &next.norms[0]);
-            let norm = next.or(self.exit.early_norm());
-            layer.forward(b, residual, norm, memory, &self.positions, &mut self.scratch)?;
-            if next.is_some() && readers.iter().any(|taps| taps.contains(&index)) {
-                let states = residual.mean(b)?;
-                tap(b, states, index)?;
-            }
+            b.write(&mut residual.values, &values, columns)?;
         }
-        tap(b, &residual.values, self.layers.len())?;
+        tap(b, &residual.values, layers)?;
         let states = self.exit.states(b, residual)?;
-        tap(b, states, self.layers.len() - 1)?;
-        b.pick_rows(picked, states, &self.memory.full.batch)?;
+        tap(b, states, layers - 1)?;
+        b.pick_rows(picked, states, &self.home.memory.full.batch)?;
         let shortlist = if let [only] = inputs { only.shortlist } else { None };
         b.project_head(logits, picked, self.head.as_ref().unwrap_or(&self.embedding), shortlist)?;
         if let Some((scale, cap)) = self.config.logit_scaling() {
@@ -224,33 +219,39 @@ impl<B: Backend> Model<B> {
 
     /// Keeps the nodes of `path`, which starts at the root, from a sequence's last tree.
     pub fn commit(&mut self, b: &mut B, sequence: usize, path: &[usize]) -> Result<()> {
-        self.memory.commit(b, sequence, path)
+        self.home.memory.commit(b, sequence, path)?;
+        self.away.iter_mut().try_for_each(|stage| stage.commit(sequence, path))
     }
 
     /// Keeps at most the first `len` positions of a sequence, and returns how many it kept. That is
     /// none if it would have to rewind a recurrent layer, or a window by more than a few positions.
     pub fn truncate(&mut self, sequence: usize, len: usize) -> usize {
-        self.memory.truncate(sequence, len)
+        let len = if self.can_go_back(sequence, len) { len } else { 0 };
+        let kept = self.home.memory.truncate(sequence, len);
+        self.away.iter_mut().fold(kept, |kept, stage| stage.truncate(sequence, kept))
     }
 
     /// Whether [`truncate`](Self::truncate) could go back to `len` positions.
     pub fn can_go_back(&self, sequence: usize, len: usize) -> bool {
-        self.memory.can_go_back(sequence, len)
+        self.home.memory.can_go_back(sequence, len)
+            && self.away.iter().all(|stage| stage.can_go_back(sequence, len))
     }
 
     /// Makes sequence `to` a copy of what is committed of `from`. The two share their pages.
     pub fn fork(&mut self, b: &mut B, from: usize, to: usize) -> Result<()> {
-        self.memory.fork(b, from, to)
+        self.home.memory.fork(b, from, to)?;
+        self.away.iter_mut().try_for_each(|stage| stage.fork(from, to))
     }
 
     /// All that it remembers of its sequences, for copying one out or in between passes.
     pub fn parts(&mut self) -> Vec<Part<'_, B>> {
-        self.memory.parts()
+        let away = self.away.iter_mut().flat_map(|stage| stage.parts());
+        self.home.memory.parts().into_iter().chain(away.map(Part::Elsewhere)).collect()
     }
 
-    /// The cache of the layers that see every position.
+    /// The cache of the layers at home that see every position.
     pub fn full_cache(&self) -> &Paged<B> {
-        &self.memory.full.cache
+        &self.home.memory.full.cache
     }
 
     /// The parts that a drafter reads.

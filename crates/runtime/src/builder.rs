@@ -21,6 +21,8 @@ pub struct EngineBuilder<'a> {
     pub(crate) planner_dir: Option<&'a Path>,
     pub(crate) isa: Isa,
     pub(crate) device: Device,
+    pub(crate) cards: &'a [usize],
+    pub(crate) memory: Option<usize>,
     threads: Option<usize>,
 }
 
@@ -34,6 +36,8 @@ impl<'a> EngineBuilder<'a> {
             planner_dir: None,
             isa: Isa::best(),
             device: Device::Auto,
+            cards: &[],
+            memory: None,
             threads: None,
         }
     }
@@ -149,6 +153,19 @@ impl<'a> EngineBuilder<'a> {
     /// Where to run. The default is [`Device::Auto`].
     pub fn device(self, device: Device) -> Self {
         EngineBuilder { device, ..self }
+    }
+
+    /// The cards of [`Device::Cuda`] to use, by their numbers from 0. The first gets the first layers, the
+    /// output head and the drafters. Panics if one is named twice.
+    pub fn cards(self, cards: &'a [usize]) -> Self {
+        assert!((1..cards.len()).all(|at| !cards[..at].contains(&cards[at])), "cards {cards:?}");
+        EngineBuilder { cards, ..self }
+    }
+
+    /// The most bytes that it may use of each card, the driver's included, or with [`Device::Cpu`] of the
+    /// host. The default is what is free.
+    pub fn memory(self, bytes: usize) -> Self {
+        EngineBuilder { memory: Some(bytes), ..self }
     }
 
     /// The default is one thread for each physical core. It starts no more than the system can run at

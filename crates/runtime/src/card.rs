@@ -1,23 +1,28 @@
 //! NVIDIA cards, real and emulated.
 
 use blockdraft_backend::BackendError;
+use blockdraft_cpu::DryCpu;
 use blockdraft_cuda::{Cuda, CudaError};
-use blockdraft_decode::{Language, Overhead, Rehearsal, Setup};
+use blockdraft_decode::{Devices, Language, Overhead, Placed, Rehearsal, Setup};
+use blockdraft_models::{Placement, Site};
 
 use crate::device::unavailable;
-use crate::{Device, Engine, EngineBuilder, Error, MemoryPlan, Result};
+use crate::spread::Budgets;
+use crate::{Arrangement, Device, Engine, Error, MemoryPlan, Result, host};
 
 /// What a CUDA context and its kernels take. Most of it is gone before a model loads.
 const CONTEXT_BYTES: usize = 512 << 20;
+pub(crate) const DRIVER_BYTES: usize = CONTEXT_BYTES + Cuda::GRAPH_BYTES;
+const DRIVER: Overhead = Overhead { name: "driver", bytes: DRIVER_BYTES };
 
 pub(crate) struct Card(Cuda);
 
 impl Card {
-    pub(crate) fn open(device: Device) -> Result<Card> {
+    pub(crate) fn open(device: Device, number: usize) -> Result<Card> {
         let opened = match device {
-            Device::Auto | Device::Cuda => Cuda::new(),
+            Device::Auto | Device::Cuda => Cuda::numbered(number),
             #[cfg(feature = "cuda-emulated")]
-            Device::CudaEmulated => Cuda::emulated(),
+            Device::CudaEmulated => Cuda::emulated_numbered(number),
             _ => return Err(unavailable(device)),
         };
         opened.map(Card).map_err(fault)
@@ -28,19 +33,52 @@ impl Card {
         let (free, _) = self.0.memory()?;
         Ok(free + CONTEXT_BYTES)
     }
+}
 
-    pub(crate) fn load(self, builder: EngineBuilder<'_>, language: &Language) -> Result<Engine> {
-        let room = builder.find_room(self.budget()?)?;
-        let name = self.0.name().to_owned();
-        let arithmetic = self.0.identity();
-        room.load(self.0, name, &arithmetic, language)
-    }
+/// `cards` are those that the arrangement uses, in order.
+pub(crate) fn load(
+    arrangement: Arrangement<'_>,
+    cards: Vec<Card>,
+    language: &Language,
+) -> Result<Engine> {
+    let mut names = Vec::from_iter(cards.iter().map(|card| card.0.name().to_owned()));
+    let mut arithmetic = Vec::from_iter(cards.iter().map(|card| card.0.identity()));
+    let mut cards = cards.into_iter().map(|card| card.0);
+    let (home, builder) = (cards.next().expect("a first card"), arrangement.builder);
+    let open = |_| match cards.next() {
+        Some(card) => Ok::<_, Error>(Site::new(card)),
+        None => {
+            let (cpu, description) = builder.open_cpu()?;
+            names.push(description);
+            arithmetic.push(builder.isa.to_string());
+            Ok(Site::new(cpu))
+        }
+    };
+    let placement =
+        arrangement.split.as_ref().map(|split| Placement::new(split, open)).transpose()?;
+    arrangement.load((home, placement), names.join("; "), &arithmetic.join("; "), language)
 }
 
 /// It needs no card.
 pub(crate) fn plan(setup: &Setup<'_>, budget: usize) -> Result<MemoryPlan> {
-    let rehearsal = Rehearsal::new(setup, || Cuda::dry().map_err(fault))?;
-    rehearsal.plan(Overhead { name: "driver", bytes: CONTEXT_BYTES + Cuda::GRAPH_BYTES }, budget)
+    Rehearsal::new(setup, dry)?.plan(DRIVER, budget)
+}
+
+/// See [`Devices::place`]. It needs no card either.
+pub(crate) fn place(
+    setup: &Setup<'_>,
+    (cards, host): (&Budgets, usize),
+    tokens: usize,
+    may_use_host: bool,
+) -> Result<Option<Placed>> {
+    let budgets =
+        cards.iter().map(|own| (own.1, DRIVER)).chain([(host, host::overhead())]).collect();
+    let devices = Devices { budgets, card: &dry, host: &|| Site::new(DryCpu::default()) };
+    devices.place(setup, tokens, may_use_host)
+}
+
+fn dry() -> Result<Cuda> {
+    Cuda::dry().map_err(fault)
 }
 
 fn fault(error: CudaError) -> Error {

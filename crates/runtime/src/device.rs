@@ -12,12 +12,14 @@ use crate::Error;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Device {
-    /// An NVIDIA card if there is one that can hold the model, else the CPU.
+    /// The first NVIDIA card, and as far as the model needs them the others and the CPU. With no card that
+    /// can hold any of it, the CPU.
     #[default]
     Auto,
     /// The CPU.
     Cpu,
-    /// The first NVIDIA card. It needs the feature `cuda`, which is on by default.
+    /// The first NVIDIA card, or the [`cards`](crate::EngineBuilder::cards) that are named, and the CPU for
+    /// what they cannot hold. It needs the feature `cuda`, which is on by default.
     Cuda,
     /// The CUDA kernels on the CPU, for testing them. It needs the feature `cuda-emulated`.
     CudaEmulated,

@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
-use crate::{Checkpoint, Decoder, Device, EngineBuilder, MemoryPlan, Result, Saving};
+use crate::{Checkpoint, Decoder, Device, EngineBuilder, MemoryPlan, Result, Saving, Share};
 
 /// A loaded model, with its drafters if it has any. It is a [`Decoder`], which chats, generates and
 /// measures, together with what loading decided.
@@ -10,7 +10,7 @@ pub struct Engine {
     pub(crate) decoder: Decoder,
     pub(crate) device: Device,
     pub(crate) description: String,
-    pub(crate) plan: MemoryPlan,
+    pub(crate) shares: Vec<Share>,
     pub(crate) savings: Vec<Saving>,
 }
 
@@ -20,7 +20,7 @@ impl Engine {
         EngineBuilder::new(target)
     }
 
-    /// What it runs on, which is never [`Device::Auto`].
+    /// What it runs on first, which is never [`Device::Auto`].
     pub fn device(&self) -> Device {
         self.device
     }
@@ -30,9 +30,14 @@ impl Engine {
         &self.description
     }
 
-    /// The plan that it was loaded by, which counted all of its [`capacity`](Decoder::capacity).
+    /// The plan that its first device was loaded by, which counted all of its [`capacity`](Decoder::capacity).
     pub fn memory_plan(&self) -> &MemoryPlan {
-        &self.plan
+        &self.shares[0].plan
+    }
+
+    /// What each of its devices holds. Each rounds in its own way, so its tokens depend on this.
+    pub fn placement(&self) -> &[Share] {
+        &self.shares
     }
 
     /// What was optional, and was given up so that the model runs on its device.
@@ -43,8 +48,8 @@ impl Engine {
     /// On a card, takes now all the memory that a full cache will need, so that another program cannot
     /// make a later request fail. Without this, memory is taken as the context grows.
     pub fn claim_memory(&mut self) -> Result<()> {
-        let planned = self.plan.backend_bytes(self.capacity().tokens);
-        self.decoder.claim(planned)
+        let planned = self.shares.iter().map(|own| own.plan.backend_bytes(self.capacity().tokens));
+        self.decoder.claim(&Vec::from_iter(planned))
     }
 }
 

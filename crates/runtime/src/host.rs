@@ -7,7 +7,11 @@ use crate::{MemoryPlan, Result};
 
 pub(crate) fn plan(setup: &Setup<'_>, budget: usize) -> Result<MemoryPlan> {
     let rehearsal = Rehearsal::new(setup, || Ok(DryCpu::default()))?;
-    rehearsal.plan(Overhead { name: "program", bytes: resident_bytes() }, budget)
+    rehearsal.plan(overhead(), budget)
+}
+
+pub(crate) fn overhead() -> Overhead {
+    Overhead { name: "program", bytes: resident_bytes() }
 }
 
 fn resident_bytes() -> usize {

@@ -30,13 +30,14 @@ mod load;
 mod open;
 mod room;
 mod saving;
+mod spread;
 
 pub use blockdraft_backend::{KvFormat, Profile};
 pub use blockdraft_cpu::Isa;
 pub use blockdraft_decode::{
     CacheDir, Capacity, Decoder, DrafterId, Error, Finish, Image, Intake, Listener, Load, Logprobs,
     MemoryPlan, Pass, Perplexity, Piece, Pieces, Prepared, RecordOptions, Recording, Reply,
-    Request, Scheduler, StepRecord, has_vision,
+    Request, Scheduler, Share, StepRecord, has_vision,
 };
 pub use blockdraft_draft::{fits as drafter_fits, has_mtp};
 pub use blockdraft_formats::Checkpoint;
@@ -51,6 +52,7 @@ pub use device::Device;
 pub use engine::Engine;
 #[cfg(feature = "hub")]
 pub use open::OpenError;
+pub use room::Arrangement;
 pub use saving::Saving;
 
 type Result<T> = std::result::Result<T, Error>;

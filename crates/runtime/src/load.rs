@@ -1,25 +1,39 @@
-//! Loading an engine: on the first device that can hold it, with as much cache as fits there.
+//! Loading an engine: on the fastest devices that can hold it, with as much cache as fits there.
 
 use blockdraft_backend::{Backend, BackendError};
 use blockdraft_cpu::Cpu;
 use blockdraft_decode::Language;
+use blockdraft_models::Placement;
 
-use crate::card::Card;
+use crate::card::{self, Card};
 use crate::device::is_the_devices_fault;
-use crate::room::Room;
 use crate::{
-    Decoder, Device, Engine, EngineBuilder, Error, MemoryPlan, Result, Saving, host, learned,
+    Arrangement, Decoder, Device, Engine, EngineBuilder, Error, Result, Saving, Share, host,
+    learned,
 };
 
-impl EngineBuilder<'_> {
-    /// The device that it would try first, and the bytes that a [`MemoryPlan`] may take there. Those
-    /// are None for a card that cannot be opened.
-    pub fn available_memory(&self) -> Result<(Device, Option<usize>)> {
-        let card = (self.device != Device::Cpu).then(|| Card::open(self.device).ok()).flatten();
-        Ok(match (self.device, card) {
-            (Device::Cpu | Device::Auto, None) => (Device::Cpu, Some(host::budget())),
-            (device, card) => (device.or_card(), card.as_ref().map(Card::budget).transpose()?),
-        })
+/// More cards than one machine has.
+const MOST_CARDS: usize = 64;
+
+impl<'a> EngineBuilder<'a> {
+    /// What [`build`](Self::build) would load where, without reading a matrix. If nothing fits, it is the
+    /// whole model on one device. With `memory`, each card is taken to have that many bytes, or the host if
+    /// it would use no card. Without, it is None if a card cannot be asked.
+    pub fn arrange(self, memory: Option<usize>) -> Result<Option<Arrangement<'a>>> {
+        // The program's own memory includes the tokenizer.
+        let _language = Language::read(self.setup.target)?;
+        let cards = (self.device != Device::Cpu).then(|| self.open_cards().ok()).flatten();
+        match (self.device, cards, memory) {
+            (Device::Cpu | Device::Auto, None, _) => {
+                let budget = memory.unwrap_or_else(|| self.host_budget());
+                self.device(Device::Cpu).least_saving(None, budget, Self::rehearse).map(Some)
+            }
+            (_, _, Some(bytes)) => {
+                let cards = self.card_numbers().iter().map(|&number| (number, bytes));
+                self.on_cards(cards.collect(), || Ok(Vec::new())).map(Some)
+            }
+            (_, cards, None) => cards.map(|mut cards| self.arrange_on(&mut cards)).transpose(),
+        }
     }
 
     /// Loads everything, if it fits. The checkpoints are not needed afterwards.
@@ -54,11 +68,11 @@ impl EngineBuilder<'_> {
             decoder.planner_mut().remember_in(learned::file(folder, &self.setup, name)?);
         }
         Ok(Engine {
-            decoder,
             device: Device::External,
             description: name.to_owned(),
-            plan: MemoryPlan::default(),
+            shares: vec![Share { layers: decoder.config().layers, ..Share::default() }],
             savings: Vec::new(),
+            decoder,
         })
     }
 
@@ -66,10 +80,9 @@ impl EngineBuilder<'_> {
         if self.device == Device::Cpu {
             return self.load_on_cpu(language);
         }
-        let on_card = self.device(self.device.or_card());
-        match Card::open(on_card.device).and_then(|card| card.load(on_card, language)) {
+        match self.load_on_cards(language) {
             Err(reason) if self.device == Device::Auto && is_the_devices_fault(&reason) => {
-                let mut engine = self.device(Device::Cpu).load_on_cpu(language)?;
+                let mut engine = self.load_on_cpu(language)?;
                 engine.description += &format!("; {reason}");
                 Ok(engine)
             }
@@ -77,26 +90,73 @@ impl EngineBuilder<'_> {
         }
     }
 
-    fn load_on_cpu(self, language: &Language) -> Result<Engine> {
-        let room = self.find_room(host::budget())?;
+    fn load_on_cards(self, language: &Language) -> Result<Engine> {
+        let mut cards = self.open_cards()?;
+        let arranged = self.unless_too_large(self.arrange_on(&mut cards)?)?;
+        cards.retain(|&(number, _)| arranged.shares.iter().any(|own| own.card == Some(number)));
+        card::load(arranged, cards.into_iter().map(|(_, card)| card).collect(), language)
+    }
+
+    fn card_numbers(&self) -> &'a [usize] {
+        if self.cards.is_empty() || self.device == Device::Auto { &[0] } else { self.cards }
+    }
+
+    fn open_cards(&self) -> Result<Vec<(usize, Card)>> {
+        self.card_numbers().iter().map(|&own| Ok((own, Card::open(self.device, own)?))).collect()
+    }
+
+    /// It adds any further cards that it opens.
+    fn arrange_on(self, cards: &mut Vec<(usize, Card)>) -> Result<Arrangement<'a>> {
+        let budgets = |cards: &[(usize, Card)]| {
+            let cap = self.memory.unwrap_or(usize::MAX);
+            cards
+                .iter()
+                .map(|(number, card)| Ok((*number, card.budget()?.min(cap))))
+                .collect::<Result<_>>()
+        };
+        self.on_cards(budgets(cards)?, || {
+            let open = |number| Some((number, Card::open(self.device, number).ok()?));
+            cards.extend((1..MOST_CARDS).filter_map(open));
+            budgets(&cards[1..])
+        })
+    }
+
+    fn host_budget(&self) -> usize {
+        host::budget().min(self.memory.filter(|_| self.device == Device::Cpu).unwrap_or(usize::MAX))
+    }
+
+    /// With its description.
+    pub(crate) fn open_cpu(&self) -> Result<(Cpu, String)> {
         let threads = self.thread_count();
         let plural = if threads == 1 { "" } else { "s" };
-        let description = format!("{}, {threads} thread{plural}", self.isa);
-        room.load(Cpu::new(self.isa, threads)?, description, &self.isa.to_string(), language)
+        Ok((Cpu::new(self.isa, threads)?, format!("{}, {threads} thread{plural}", self.isa)))
+    }
+
+    fn load_on_cpu(self, language: &Language) -> Result<Engine> {
+        let on_cpu = self.device(Device::Cpu);
+        let arranged = on_cpu.least_saving(None, self.host_budget(), Self::rehearse_for_loading)?;
+        let arranged = on_cpu.unless_too_large(arranged)?;
+        let (cpu, description) = self.open_cpu()?;
+        arranged.load((cpu, None), description, &self.isa.to_string(), language)
     }
 }
 
-impl Room<'_> {
-    /// `arithmetic` tells the backend from any other whose rounding could differ.
+impl Arrangement<'_> {
+    /// `arithmetic` tells the backends from any others whose rounding could differ.
     pub(crate) fn load<B: Backend>(
         self,
-        backend: B,
+        (backend, placement): (B, Option<Placement>),
         description: String,
         arithmetic: &str,
         language: &Language,
     ) -> Result<Engine> {
-        let Room { builder, savings, plan, tokens: fitting } = self;
+        let fitting = self.max_context();
+        let Arrangement { builder, savings, shares, .. } = self;
         let mut setup = builder.setup;
+        setup.placement = placement.as_ref();
+        // Rounding and speed both depend on who runs what.
+        let dealt = shares[1..].iter().map(|own| format!(", {} {}", own.layers, own.expert_layers));
+        let dealt = String::from_iter(dealt);
         let wanted = setup.wanted_context()?;
         let context = if setup.context.is_some() { wanted } else { wanted.min(fitting) };
         // Other programs need the host's memory too.
@@ -107,11 +167,20 @@ impl Room<'_> {
 
         let mut decoder = Decoder::load_with(backend, &setup, language.clone())?;
         if let Some(folder) = builder.cache_dir {
-            decoder.keep_on_disk(folder, &setup, arithmetic, builder.thread_count())?;
+            decoder.keep_on_disk(
+                folder,
+                &setup,
+                &format!("{arithmetic}{dealt}"),
+                builder.thread_count(),
+            )?;
         }
         if let Some(folder) = builder.planner_dir {
-            decoder.planner_mut().remember_in(learned::file(folder, &setup, &description)?);
+            decoder.planner_mut().remember_in(learned::file(
+                folder,
+                &setup,
+                &format!("{description}{dealt}"),
+            )?);
         }
-        Ok(Engine { decoder, device: builder.device, description, plan, savings })
+        Ok(Engine { decoder, device: builder.device, description, shares, savings })
     }
 }

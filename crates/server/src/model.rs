@@ -1,6 +1,6 @@
 //! What clients are told of the model.
 
-use blockdraft_runtime::{Checkpoint, Device, Engine};
+use blockdraft_runtime::{Checkpoint, Engine};
 use jiff::Timestamp;
 
 /// What only a model's files say of it.
@@ -35,7 +35,8 @@ pub(crate) struct Model {
     pub(crate) weight_bytes: usize,
     /// The format of most of them.
     pub(crate) weight_format: &'static str,
-    pub(crate) is_on_card: bool,
+    /// Those of them that are not in the host's memory.
+    pub(crate) card_bytes: usize,
     pub(crate) parallel: usize,
     pub(crate) loaded: Timestamp,
 }
@@ -43,11 +44,14 @@ pub(crate) struct Model {
 impl Model {
     pub(crate) fn new(engine: &Engine) -> Self {
         let template = engine.template().map_or("", |template| template.source()).to_owned();
+        let weight_bytes: usize = engine.weight_bytes().iter().map(|(_, bytes)| bytes).sum();
+        let on_host = engine.placement().iter().filter(|share| share.card.is_none());
+        let host_bytes = on_host.map(|share| share.plan.weight_bytes()).sum();
         Model {
             reasons: ["</think>", "reasoning_content"].iter().any(|sign| template.contains(sign)),
-            weight_bytes: engine.weight_bytes().iter().map(|(_, bytes)| bytes).sum(),
+            weight_bytes,
             weight_format: engine.weight_bytes().first().map_or("", |(format, _)| format),
-            is_on_card: engine.device() != Device::Cpu,
+            card_bytes: weight_bytes.saturating_sub(host_bytes),
             parallel: engine.capacity().parallel,
             loaded: Timestamp::now(),
             template,

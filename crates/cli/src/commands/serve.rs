@@ -119,12 +119,17 @@ pub(super) fn run_with(
         capacity.tokens,
         engine.context()
     ));
-    let parts =
-        engine.memory_plan().parts(capacity.tokens).into_iter().filter(|&(_, bytes)| bytes > 0);
-    let parts = Vec::from_iter(
-        parts.map(|(name, bytes)| format!("{} {}", name.replace('_', " "), size(bytes))),
-    );
-    note(format_args!("memory at most: {}", parts.join(", ")));
+    for share in engine.placement() {
+        let parts = share.plan.parts(capacity.tokens).into_iter().filter(|&(_, bytes)| bytes > 0);
+        let parts =
+            parts.map(|(name, bytes)| format!("{} {}", name.replace('_', " "), size(bytes)));
+        let of = if engine.placement().len() > 1 {
+            format!(" on {}", share.name())
+        } else {
+            String::new()
+        };
+        note(format_args!("memory{of} at most: {}", Vec::from_iter(parts).join(", ")));
+    }
 
     let log = Log::start()?;
     let (errors, requests) = (log.clone(), log.clone());

@@ -449,6 +449,21 @@ const _: () = {
 };
 #[repr(C)]
 #[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct AddRowsArgs {
+    pub sum: Rows,
+    pub x: ::core::ffi::c_ulonglong,
+    pub next: NormStart,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of AddRowsArgs"][::core::mem::size_of::<AddRowsArgs>() - 72usize];
+    ["Alignment of AddRowsArgs"][::core::mem::align_of::<AddRowsArgs>() - 8usize];
+    ["Offset of field: AddRowsArgs::sum"][::core::mem::offset_of!(AddRowsArgs, sum) - 0usize];
+    ["Offset of field: AddRowsArgs::x"][::core::mem::offset_of!(AddRowsArgs, x) - 24usize];
+    ["Offset of field: AddRowsArgs::next"][::core::mem::offset_of!(AddRowsArgs, next) - 32usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
 pub struct NormArgs {
     pub out: Rows,
     pub x: ::core::ffi::c_ulonglong,

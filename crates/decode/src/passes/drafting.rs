@@ -57,7 +57,10 @@ impl<B: Backend> Drafting for OnBackend<B> {
     }
 
     fn new_planner(&self) -> Planner {
-        let mut planner = Planner::new(self.model.config().vocab, B::ROW_STEP);
+        // Rows are free only if they are on every device.
+        let row_step =
+            self.placement.sites().fold(B::ROW_STEP, |step, own| step.min(own.row_step()));
+        let mut planner = Planner::new(self.model.config().vocab, row_step);
         let [all, chosen] = self.model.config().expert_weights();
         if chosen > 0 {
             let share = chosen as f32 / self.row_weights as f32;

@@ -15,7 +15,7 @@ mod tests;
 
 use blockdraft_backend::{Profile, Usage};
 use blockdraft_kv::Sequences;
-use blockdraft_models::{Input, ModelConfig};
+use blockdraft_models::{Input, ModelConfig, Placement};
 use blockdraft_verify::{Sampler, Step, Tree};
 
 use self::drafting::Drafting;
@@ -67,6 +67,8 @@ pub(crate) trait Accounts {
     fn weights(&self) -> WeightBytes;
     /// None on such a backend.
     fn usage(&self) -> Option<Usage>;
+    /// The devices besides the one that those two speak of.
+    fn placement(&self) -> &Placement;
     fn claim(&mut self, bytes: usize) -> Result<()>;
     fn kernel_launches(&self) -> u64;
     fn start_profile(&mut self);

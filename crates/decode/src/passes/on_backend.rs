@@ -1,8 +1,8 @@
-//! A target, its drafters and its tower, on one backend.
+//! A target, its drafters and its tower, on one backend. Parts of the target may be on others.
 
 use blockdraft_backend::{Backend, Profile, Usage};
 use blockdraft_draft::{Accepted, Drafter};
-use blockdraft_models::{Input, LoadOptions, Model, ModelConfig, VisionTower};
+use blockdraft_models::{Input, LoadOptions, Model, ModelConfig, Placement, Site, VisionTower};
 use blockdraft_verify::{Sampler, Step, Tree};
 
 use super::seeing::BegunImage;
@@ -21,6 +21,7 @@ pub(crate) struct OnBackend<B: Backend> {
     pub(super) begun_image: Option<BegunImage<B>>,
     /// After all that holds its memory, since fields are dropped in order.
     pub(super) backend: B,
+    pub(super) placement: Placement,
     pub(super) options: LoadOptions,
     /// The target's weights that one row goes through.
     pub(super) row_weights: usize,
@@ -37,7 +38,9 @@ impl<B: Backend> OnBackend<B> {
         let drafters = setup.drafters().map(|source| source.load(&mut backend, target, options));
         let mut drafters: Vec<_> = drafters.collect::<Result<_>>()?;
         let mut weights = WeightBytes { drafter: loaded(&backend), ..WeightBytes::default() };
-        let model = Model::load(&mut backend, target, options)?;
+        let placement = setup.placement.cloned().unwrap_or_default();
+        let model = Model::load_placed(&mut backend, target, options, &placement)?;
+        weights.row = model.row_bytes();
         weights.target = loaded(&backend) - weights.drafter;
         let config = model.config();
         let load_tower = |tower| VisionTower::load(&mut backend, tower, config, options);
@@ -58,6 +61,7 @@ impl<B: Backend> OnBackend<B> {
             tower,
             begun_image: None,
             backend,
+            placement,
             options,
             sequences: Vec::new(),
             weights,
@@ -125,13 +129,15 @@ impl<B: Backend> Passes for OnBackend<B> {
     }
 
     fn finish(&mut self) -> Result<()> {
+        self.placement.sites().try_for_each(Site::finish)?;
         Ok(self.backend.finish()?)
     }
 
     fn check_device(&mut self) -> Result<()> {
         let mut buffer = B::Buffer::default();
         self.backend.write(&mut buffer, &[0.0], 1)?;
-        Ok(self.backend.read(&buffer).map(drop)?)
+        self.backend.read(&buffer)?;
+        Ok(self.placement.sites().try_for_each(Site::finish)?)
     }
 }
 
@@ -152,19 +158,29 @@ impl<B: Backend> Accounts for OnBackend<B> {
         self.backend.usage()
     }
 
+    fn placement(&self) -> &Placement {
+        &self.placement
+    }
+
     fn claim(&mut self, bytes: usize) -> Result<()> {
         Ok(self.backend.claim(bytes)?)
     }
 
     fn kernel_launches(&self) -> u64 {
         self.backend.kernel_launches()
+            + self.placement.sites().map(Site::kernel_launches).sum::<u64>()
     }
 
     fn start_profile(&mut self) {
         self.backend.start_profile();
+        self.placement.sites().for_each(Site::start_profile);
     }
 
     fn finish_profile(&mut self) -> Result<Profile> {
-        Ok(self.backend.finish_profile()?)
+        let mut profile = self.backend.finish_profile()?;
+        for site in self.placement.sites() {
+            profile.absorb(site.finish_profile()?);
+        }
+        Ok(profile)
     }
 }

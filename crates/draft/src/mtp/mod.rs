@@ -180,8 +180,8 @@ impl<B: Backend> Mtp<B> {
     ) -> Result<Vec<(u32, f32)>> {
         self.begin(b, (sequence, images), &[token], &[])?;
         self.join(b, target)?;
-        let Mtp { layer, exit, residual, pass, positions, scratch, .. } = self;
-        layer.forward(b, residual, exit.early_norm(), (pass, None), positions, scratch)?;
+        let Mtp { layer, residual, pass, positions, scratch, .. } = self;
+        layer.forward(b, residual, None, (pass, None), positions, scratch)?;
         self.commit(b, sequence, 1)?;
         let Buffers { states, logits } = &mut self.buffers;
         let output = self.exit.states(b, &mut self.residual)?;

@@ -1,7 +1,6 @@
 //! Which rows of the table a node's last tokens pick.
 
 use blockdraft_backend::Backend;
-use blockdraft_formats::Checkpoint;
 
 use crate::ModelError;
 use crate::error::Result;
@@ -20,11 +19,12 @@ pub(super) struct Hashes {
 impl Hashes {
     /// For a table of `rows` rows.
     pub(super) fn load<B: Backend>(
-        (weights, checkpoint): (&mut Weights<'_, B>, &Checkpoint),
+        weights: &mut Weights<'_, B>,
         names: &LayerNames,
         spec: &spec::NGrams,
         rows: usize,
     ) -> Result<Hashes> {
+        let checkpoint = weights.checkpoint();
         let mut read = |tensor: &str, key: &str, len: usize| -> Result<Vec<i64>> {
             if !checkpoint.is_gguf() {
                 return weights

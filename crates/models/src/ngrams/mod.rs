@@ -4,7 +4,7 @@ mod hashes;
 mod history;
 
 use blockdraft_backend::{Backend, NGramGate};
-use blockdraft_formats::{Checkpoint, Table};
+use blockdraft_formats::Table;
 
 use self::hashes::Hashes;
 pub(crate) use self::history::History;
@@ -24,7 +24,7 @@ pub(crate) fn is_in_table(tensor: &str) -> bool {
 
 /// The n-grams that enter the streams before one layer.
 pub(crate) struct NGrams<B: Backend> {
-    /// Its number among those of its model.
+    /// Its number among those of its stage.
     number: usize,
     hashes: Hashes,
     table: Table,
@@ -38,7 +38,7 @@ pub(crate) struct NGrams<B: Backend> {
 
 impl<B: Backend> NGrams<B> {
     pub(crate) fn load(
-        (weights, checkpoint): (&mut Weights<'_, B>, &Checkpoint),
+        weights: &mut Weights<'_, B>,
         names: &LayerNames,
         (streams, hidden): (usize, usize),
         spec: &spec::NGrams,
@@ -61,7 +61,7 @@ impl<B: Backend> NGrams<B> {
         let table = open_table(weights, names, spec)?;
         Ok(NGrams {
             number,
-            hashes: Hashes::load((weights, checkpoint), names, spec, table.shape()[0])?,
+            hashes: Hashes::load(weights, names, spec, table.shape()[0])?,
             table,
             width,
             matrices,

@@ -17,17 +17,9 @@ impl<B: Backend> Exit<B> {
         Exit { norm, connection }
     }
 
-    /// The `next` of the last layer. One stream gets its norm later, since a norm that follows an addition
-    /// serves only matmuls.
-    pub fn early_norm(&self) -> Option<&Norm<B>> {
-        self.connection.as_ref().map(|_| &self.norm)
-    }
-
     /// The hidden states that the output head reads, after the last layer has run.
     pub fn states<'r>(&self, b: &mut B, residual: &'r mut Residual<B>) -> Result<&'r B::Buffer> {
-        if self.connection.is_none() {
-            residual.norm(b, &self.norm)?;
-        }
+        residual.norm(b, &self.norm)?;
         residual.output(b, self.connection.as_ref())
     }
 }

@@ -74,8 +74,7 @@ impl<B: Backend> Layer<B> {
     }
 
     /// Adds this layer's output to the residual. That must be normed for this layer, and is left normed by
-    /// `next`, for the next one. Panics if it is recurrent and has no `state`, or has several streams and
-    /// no `next`.
+    /// `next`, for the next one. Panics if it is recurrent and has no `state`.
     pub fn forward(
         &self,
         b: &mut B,
@@ -98,7 +97,12 @@ impl<B: Backend> Layer<B> {
             }
         };
         let mixed = self.addend(b, (&s.mixed, output), 0, &mut s.branch)?;
-        writer.add(b, mixed, Some(&self.norms[1]))?;
+        match &self.feed_forward {
+            FeedForward::Experts(own) if own.is_away() => {
+                writer.add_for_host(b, mixed, &self.norms[1])
+            }
+            _ => writer.add(b, mixed, Some(&self.norms[1])),
+        }?;
 
         let (x, writer) = residual.read(b, 1, self.connections.as_ref())?;
         let fed = match &self.feed_forward {
@@ -106,9 +110,10 @@ impl<B: Backend> Layer<B> {
                 mlp.expand(b, x, s)?;
                 self.addend(b, (&s.expanded, &mlp.down), 1, &mut s.branch)?
             }
-            FeedForward::Experts(experts) => Addend::Experts(experts.prepare(b, x, s)?),
+            FeedForward::Experts(experts) => experts.prepare(b, x, s)?,
         };
-        writer.add(b, fed, next)
+        // Streams are always normed as they are added to, so they get some norm even if none will be read.
+        writer.add(b, fed, next.or(self.connections.as_ref().map(|_| &self.norms[1])))
     }
 
     /// Only caches the keys and values of a residual that is normed for this layer, if it has attention.

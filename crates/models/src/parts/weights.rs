@@ -1,33 +1,18 @@
 //! Moves a checkpoint's tensors to a backend: checks shapes, quantizes, and keeps no second copy.
 
-use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
+use std::sync::Arc;
 
 use blockdraft_backend::{Backend, Norm, Stack};
 use blockdraft_formats::{Checkpoint, Matrix, Table, Tensor, Zeros};
 use blockdraft_quant::{Encoded, Format};
 
-use super::LayerNames;
 use super::source::{Rows, Source};
+use super::{LayerNames, Ledger};
 use crate::error::Result;
+use crate::placement::{Holder, Site, Source as Origin};
 use crate::spec::{self, Gains};
 use crate::{ModelError, Quantization};
-
-/// The endings of tensors that change no weight. All but the first say how other engines round
-/// inputs and caches, which we do our own way.
-const UNNEEDED: [&str; 11] = [
-    "rotary_emb.inv_freq",
-    ".input_scale",
-    ".input_global_scale",
-    ".activation_scale",
-    ".output_scale",
-    ".q_scale",
-    ".k_scale",
-    ".v_scale",
-    ".kv_scale",
-    ".k_proj.k_bias",
-    ".v_proj.v_bias",
-];
 
 /// Loads a checkpoint's tensors by name, and keeps track of those that nothing has asked for.
 pub struct Weights<'a, B> {
@@ -35,12 +20,11 @@ pub struct Weights<'a, B> {
     pub backend: &'a mut B,
     checkpoint: &'a Checkpoint,
     quantization: Quantization,
-    used: HashSet<&'a str>,
-    bytes: BTreeMap<&'static str, usize>,
-    /// Whether the backend reads weights. One that only plans may be given a file that has none yet.
-    is_reading: bool,
-    /// To be checked for zeros once that is known.
-    vectors: Vec<(Tensor<'a>, Zeros)>,
+    ledger: Ledger,
+    /// Those of the matrices on this backend that a pass of one row reads.
+    row_bytes: usize,
+    /// Where the routed experts of the next layers go, unless they stay with the rest.
+    experts_site: Option<Site>,
 }
 
 impl<'a, B: Backend> Weights<'a, B> {
@@ -50,11 +34,54 @@ impl<'a, B: Backend> Weights<'a, B> {
             backend,
             checkpoint,
             quantization,
-            used: HashSet::new(),
-            bytes: BTreeMap::new(),
-            is_reading: false,
-            vectors: Vec::new(),
+            ledger: Ledger::default(),
+            row_bytes: 0,
+            experts_site: None,
         }
+    }
+
+    pub(crate) fn checkpoint(&self) -> &'a Checkpoint {
+        self.checkpoint
+    }
+
+    pub(crate) fn row_bytes(&self) -> usize {
+        self.row_bytes
+    }
+
+    /// Loads matrices of which a row reads only `read` in every `all`.
+    pub(crate) fn seldom_read<T>(
+        &mut self,
+        [read, all]: [usize; 2],
+        load: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let before = self.row_bytes;
+        let loaded = load(self)?;
+        self.row_bytes = before + (self.row_bytes - before) / all * read;
+        Ok(loaded)
+    }
+
+    pub(crate) fn send_experts_to(&mut self, site: Option<Site>) {
+        self.experts_site = site;
+    }
+
+    pub(super) fn experts_site(&self) -> Option<Site> {
+        self.experts_site.clone()
+    }
+
+    /// Has another device load from the same checkpoint, and notes what that used.
+    pub(crate) fn on_site<T>(
+        &mut self,
+        site: &Site,
+        load: impl FnOnce(Arc<dyn Holder>, Origin<'_>) -> Result<(T, Ledger)>,
+    ) -> Result<T> {
+        let (loaded, ledger) = load(site.0.clone(), (self.checkpoint, self.quantization))?;
+        self.ledger.absorb(ledger);
+        Ok(loaded)
+    }
+
+    /// Ends loading on a device besides the model's home.
+    pub(crate) fn into_ledger(self) -> Ledger {
+        self.ledger
     }
 
     /// Whether the checkpoint is a GGUF.
@@ -100,7 +127,7 @@ impl<'a, B: Backend> Weights<'a, B> {
 
     /// Whether the backend has read any weights, as one that only plans never does.
     pub(crate) fn is_reading(&self) -> bool {
-        self.is_reading
+        self.ledger.is_reading
     }
 
     /// A vector of whole numbers, on the host.
@@ -121,9 +148,9 @@ impl<'a, B: Backend> Weights<'a, B> {
         for name in shards {
             let tensor = self.checkpoint.tensor(name)?;
             self.mark_used(tensor);
-            self.vectors.push((tensor, Zeros::Padding));
+            self.ledger.vectors.push((tensor.name().to_owned(), Zeros::Padding));
         }
-        self.used.extend(self.checkpoint.tensor(scale).map(|tensor| tensor.name()));
+        self.ledger.used.insert(scale.to_owned());
         Ok((table, self.checkpoint.tensor(&shards[0])?))
     }
 
@@ -193,23 +220,7 @@ impl<'a, B: Backend> Weights<'a, B> {
     /// Refuses a checkpoint with a tensor that nothing asked for, since ignoring one would silently
     /// compute another model. Returns the matrices' bytes in each format, most first.
     pub fn finish(self, harmless: impl Fn(&str) -> bool) -> Result<Vec<(&'static str, usize)>> {
-        for (tensor, allowed) in self.vectors.iter().filter(|_| self.is_reading) {
-            tensor.check_filled(*allowed)?;
-        }
-        let is_unneeded = |name: &str| UNNEEDED.iter().any(|ending| name.ends_with(ending));
-        let mut unused =
-            self.checkpoint.tensors().filter(|tensor| !self.used.contains(tensor.name()));
-        if let Some(tensor) =
-            unused.find(|tensor| !harmless(tensor.name()) && !is_unneeded(tensor.name()))
-        {
-            return Err(ModelError::UnusedTensor {
-                file: tensor.file().to_owned(),
-                tensor: tensor.name().to_owned(),
-            });
-        }
-        let mut bytes = Vec::from_iter(self.bytes);
-        bytes.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
-        Ok(bytes)
+        self.ledger.close(self.checkpoint, harmless)
     }
 
     fn decode(&mut self, name: &str, shape: &[usize], zeros: Zeros) -> Result<Vec<f32>> {
@@ -217,7 +228,7 @@ impl<'a, B: Backend> Weights<'a, B> {
         check_shape(tensor, tensor.shape(), shape)?;
         let values = tensor.to_finite_floats()?;
         self.mark_used(tensor);
-        self.vectors.push((tensor, zeros));
+        self.ledger.vectors.push((tensor.name().to_owned(), zeros));
         Ok(values)
     }
 
@@ -269,7 +280,7 @@ impl<'a, B: Backend> Weights<'a, B> {
                 Zeros::Few,
             )?);
         }
-        *self.bytes.entry(Format::F32.name()).or_default() += size_of_val(&values[..]);
+        self.count(Format::F32, size_of_val(&values[..]));
         Ok(self.backend.matrix(&Encoded::from_floats(Format::F32, &values, len))?)
     }
 
@@ -286,17 +297,21 @@ impl<'a, B: Backend> Weights<'a, B> {
         let source = Source::new(matrices, format, rows);
         let loaded = self.backend.matrix(&source)?;
         if source.was_read()? {
-            self.is_reading = true;
+            self.ledger.is_reading = true;
             matrices.iter().try_for_each(|matrix| matrix.check_filled(zeros))?;
         }
         matrices.iter().flat_map(Matrix::tensors).for_each(|tensor| self.mark_used(tensor));
-        *self.bytes.entry(format.name()).or_default() +=
-            format.packed_bytes_for(rows.outputs * len);
+        self.count(format, format.packed_bytes_for(rows.outputs * len));
         Ok(loaded)
     }
 
+    fn count(&mut self, format: Format, bytes: usize) {
+        *self.ledger.bytes.entry(format.name()).or_default() += bytes;
+        self.row_bytes += bytes;
+    }
+
     fn mark_used(&mut self, tensor: Tensor<'a>) {
-        self.used.insert(tensor.name());
+        self.ledger.used.insert(tensor.name().to_owned());
     }
 
     /// The format for rows of `len` values. Those with no `stored` format, such as FP8, need another.

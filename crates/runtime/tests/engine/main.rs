@@ -4,6 +4,7 @@ mod chat;
 mod isolation;
 mod learned;
 mod outside;
+mod placement;
 mod record;
 mod scheduler;
 mod vision;

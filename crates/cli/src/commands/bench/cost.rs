@@ -1,12 +1,14 @@
 //! `blockdraft bench cost`
 
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use blockdraft_hub::DraftChoice;
 use blockdraft_runtime::{Pass, Request};
 use serde_json::json;
 
+use crate::input::read_text;
 use crate::model_args::{ModelArgs, within};
 use crate::output::print;
 
@@ -21,6 +23,9 @@ pub(crate) struct Args {
     /// Also time prompts of these lengths.
     #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = within(1, u32::MAX.into()))]
     prefill: Vec<usize>,
+    /// The text that the passes read, on which the cost of experts depends [default: unrelated tokens]
+    #[arg(long, value_name = "FILE")]
+    prompt_file: Option<PathBuf>,
     /// Report the median of this many runs of each pass.
     #[arg(long, value_name = "N", default_value_t = 15, value_parser = within(1, 1 << 20))]
     repeats: usize,
@@ -37,6 +42,10 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> Result<()> {
     let loaded = args.model.plain_by_default().load()?;
     let mut engine = loaded.engine;
+    if let Some(path) = &args.prompt_file {
+        let mut read = || anyhow::Ok(engine.time_on(&read_text(path)?)?);
+        read().with_context(|| format!("cannot time passes over {}", path.display()))?;
+    }
     let mut passes: Vec<_> =
         args.widths.iter().map(|&rows| ("verify", rows, Pass::Verify(rows))).collect();
     let drafted = args.widths.iter().filter(|&&rows| {

@@ -40,14 +40,14 @@ impl Endpoint {
         let model = model.with_capacity(args.capacity.for_serving(&files.target));
         let builder = model.builder(&files);
         let (mut context, mut takes_images) = (builder.wanted_context()?, files.has_tower());
-        if let (device, Some(budget)) = builder.available_memory()? {
-            let (builder, savings) = builder.device(device).make_room(budget)?;
-            takes_images &= !savings.contains(&Saving::NoVision);
+        if let Some(arranged) = builder.arrange(None)? {
+            takes_images &= !arranged.savings.contains(&Saving::NoVision);
             if !model.names_context() {
-                context = context.min(builder.plan(budget)?.max_context(budget));
+                context = context.min(arranged.max_context());
                 anyhow::ensure!(
                     context > 0,
-                    "the model does not fit on {device}; see `blockdraft fit`"
+                    "the model does not fit on {}; see `blockdraft fit`",
+                    arranged.device()
                 );
             }
         }

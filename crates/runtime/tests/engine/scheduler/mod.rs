@@ -15,8 +15,8 @@ use blockdraft_testkit::{DRAFTERS, fixture};
 use blockdraft_text::GrammarCompiler;
 
 /// One pair for each kind of state: paged, windowed in the drafter alone, recurrent, and windowed. The
-/// last has experts.
-const PAIRS: [(&str, &str); 7] = [
+/// last two have experts, and the very last an index and n-grams too.
+const PAIRS: [(&str, &str); 8] = [
     ("drafters/dflash2-speculators", "llama"),
     ("drafters/dflash1-swa", "qwen3"),
     ("drafters/dflash2", "qwen35"),
@@ -24,6 +24,7 @@ const PAIRS: [(&str, &str); 7] = [
     ("qwen35", "qwen35"),
     ("drafters/dflash2-glimmer", "glimmer"),
     ("drafters/mtp", "qwen35moe"),
+    ("qwen4moe/mtp.gguf", "qwen4moe"),
 ];
 
 fn engine(

@@ -60,7 +60,7 @@ pub(crate) async fn tags(state: Shared) -> Json<Value> {
 
 pub(crate) async fn running(state: Shared) -> Json<Value> {
     let mut model = listed(&state);
-    model["size_vram"] = if state.model.is_on_card { state.model.weight_bytes } else { 0 }.into();
+    model["size_vram"] = state.model.card_bytes.into();
     model["context_length"] = state.intake.context().into();
     model["expires_at"] = "2999-01-01T00:00:00Z".into();
     Json(json!({ "models": [model] }))
