@@ -7,6 +7,9 @@ use crate::{peer_source, ptx, root, target_dir};
 
 /// Small enough to send to a borrowed machine.
 const MOST_BYTES: u64 = 20 << 20;
+/// Crates that it links and never times, which are built for size.
+const UNTIMED: &str = "aho-corasick aws-lc-sys blockdraft-conformance blockdraft-testkit blockdraft-text \
+    clap_builder derivre jiff llguidance minijinja minijinja-contrib regex-syntax regexr splintr";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -29,8 +32,15 @@ pub(crate) fn build(sh: &Shell) -> Result<std::path::PathBuf> {
     if cfg!(target_os = "linux") {
         smaller.push("-Crelocation-model=static");
     }
+    if cfg!(all(target_os = "linux", target_arch = "x86_64")) {
+        // Merges functions with the same code. Only there is rustc's default linker able to.
+        smaller.push("-Clink-arg=-Wl,--icf=all");
+    }
+    let untimed = UNTIMED
+        .split(' ')
+        .map(|name| format!("--config=profile.release.package.{name}.opt-level='z'"));
     let example = ["--package", "blockdraft-gpu-check", "--example", "gpu-check"];
-    cmd!(sh, "cargo rustc --release {example...} -- {smaller...}").run()?;
+    cmd!(sh, "cargo rustc --release {untimed...} {example...} -- {smaller...}").run()?;
     let program =
         target_dir(sh)?.join(format!("release/examples/gpu-check{}", std::env::consts::EXE_SUFFIX));
     let bytes = program.metadata()?.len();
