@@ -34,7 +34,7 @@ fn on_cpus(
     let mut setup = Setup::new(&target);
     setup.drafter = Some(drafter.as_ref().map_or(DrafterSource::Mtp, DrafterSource::Checkpoint));
     (setup.placement, setup.context) = (placement.as_ref(), Some(400));
-    (setup.lookup, setup.parallel, setup.checkpoints) = (true, 2, 2);
+    (setup.lookup, setup.parallel, setup.checkpoints) = (true, 2, 8);
     let mut decoder = Decoder::load(cpu().unwrap(), &setup).unwrap();
     folder.inspect(|own| decoder.keep_on_disk(own, &setup, "cpus", 1).unwrap());
     decoder
