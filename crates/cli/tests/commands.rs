@@ -255,8 +255,10 @@ fn perplexity_and_bench_cost_report_their_figures() {
 fn bench_cost_repeats_a_short_text_and_refuses_an_empty_one() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let cost = || {
-        blockdraft("bench cost --model qwen35moe --widths 8 --depth 40 --repeats 1")
-            .with("--prompt-file", file.path())
+        let mut command =
+            blockdraft("bench cost --model qwen35moe --widths 8 --depth 40 --repeats 1");
+        command.with("--prompt-file", file.path());
+        command
     };
     cost().fails(1, &["cannot time passes over", "empty"]);
     std::fs::write(&file, "A short text.").unwrap();

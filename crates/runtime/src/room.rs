@@ -21,6 +21,7 @@ pub struct Arrangement<'a> {
     /// For each device that is used: at least one.
     pub shares: Vec<Share>,
     /// Among all the devices that were offered, unless the first has it all.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub(crate) split: Option<Split>,
 }
 

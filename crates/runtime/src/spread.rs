@@ -42,7 +42,7 @@ impl<'a> EngineBuilder<'a> {
             |tokens, may_use_host| ways.iter().map(move |way| (way, tokens, may_use_host));
         if cards.len() > 1 {
             let all: usize =
-                cards.iter().map(|&(_, budget)| budget - budget.min(card::DRIVER_BYTES)).sum();
+                cards.iter().map(|&(_, budget)| budget.saturating_sub(card::DRIVER_BYTES)).sum();
             let most = base.rehearse(0)?.max_context(all + card::DRIVER_BYTES).min(wanted);
             let fewer = std::iter::successors(Some(most), |tokens| Some(tokens * 3 / 4));
             attempts.extend(
