@@ -97,6 +97,7 @@ fn main() {
 #[test]
 fn the_required_methods_are_enough() {
     let checks = blockdraft_conformance::checks_for(&mut Own(Reference));
-    assert_eq!(checks.len(), blockdraft_conformance::checks::<Own>().len() - 2);
+    // It refuses those of recurrent layers, of the cache on disk, and three of sparse attention and n-grams.
+    assert_eq!(checks.len(), blockdraft_conformance::checks::<Own>().len() - 5);
     main();
 }

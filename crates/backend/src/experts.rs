@@ -63,7 +63,8 @@ impl<B: Backend> Experts<B> {
 }
 
 /// Rows on their way through experts. A row's result is the weighted sum of its experts', best first,
-/// and then of the shared one's.
+/// and then of the shared one's. It is complete before it is added to anything, so that it has the same bits
+/// when it comes from another device.
 #[non_exhaustive]
 pub struct Mixture<'a, B: Backend> {
     /// The experts.

@@ -80,9 +80,11 @@ mod emulated {
         let flags = "--quant none --kv f32 --context 200 --draft none";
         let whole = emulated(GENERATE).with("--context", "200").with("--draft", "none").json();
         let cap = (needed(flags, &fixture("llama")) + (512 << 20) - 1).to_string();
-        for (device, names) in
-            [("cuda-emulated", ["cuda:0", "cpu"]), ("cuda-emulated:1,0", ["cuda:1", "cuda:0"])]
-        {
+        // Only a card pads matrices to its tiles.
+        for (device, names, padding) in [
+            ("cuda-emulated", ["cuda:0", "cpu"], 4096),
+            ("cuda-emulated:1,0", ["cuda:1", "cuda:0"], 0),
+        ] {
             let flags = format!("--device {device} --memory {cap}");
             let reply =
                 blockdraft(&format!("{GENERATE} --context 200 --draft none {flags}")).json();
@@ -91,7 +93,7 @@ mod emulated {
             assert_eq!(Vec::from_iter(placement.keys()), names);
             let all: u64 = placement.values().filter_map(|bytes| bytes.as_u64()).sum();
             // Each device has RoPE's frequencies.
-            assert_eq!(all, whole["placement"]["cuda:0"].as_u64().unwrap() + 64);
+            assert_eq!(all + padding, whole["placement"]["cuda:0"].as_u64().unwrap() + 64);
             let fit = format!(
                 "fit --model llama --quant none --kv f32 --context 200 --draft none {flags}"
             );

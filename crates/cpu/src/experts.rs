@@ -77,14 +77,16 @@ pub(crate) fn add(
     let rows = VALUES_PER_TASK.div_ceil(hidden);
     pool.for_each_chunk(sum.values_mut(), rows * hidden, |task, sums| {
         for (row, sum) in (task * rows..).zip(sums.chunks_mut(hidden)) {
+            let mut mixed = vec![0.0; hidden];
             let routed = choices[row * routing.chosen..][..routing.chosen].iter();
             let routed = routed.map(|choice| (choice.weight, results.row(choice.place)));
             let gate = || sigmoid(scores.row(row)[routing.experts]);
             for (weight, result) in routed.chain(shared.map(|own| (gate(), own.row(row)))) {
-                vectorize!(isa, |_| for (sum, value) in sum.iter_mut().zip(result) {
-                    *sum += weight * value;
+                vectorize!(isa, |_| for (mixed, value) in mixed.iter_mut().zip(result) {
+                    *mixed += weight * value;
                 });
             }
+            sum.iter_mut().zip(mixed).for_each(|(sum, mixed)| *sum += mixed);
         }
     });
 }

@@ -26,8 +26,9 @@ pub(crate) fn add(
     assert_eq!(sum.shape(), x.shape(), "the sum's shape");
     for (row, sum) in sum.rows.iter_mut().enumerate() {
         let (x, scores) = (&x.rows[row], &scores.rows[row]);
+        let mut mixed = vec![0.0; sum.len()];
         let mut add = |weight: f32, result: &[f32]| {
-            sum.iter_mut().zip(result).for_each(|(sum, value)| *sum += weight * value);
+            mixed.iter_mut().zip(result).for_each(|(mixed, value)| *mixed += weight * value);
         };
         for (expert, weight) in choose(scores, routing) {
             let (gates, ups) = (multiply(0, expert, x)?, multiply(1, expert, x)?);
@@ -37,6 +38,7 @@ pub(crate) fn add(
         if let Some(shared) = shared {
             add(sigmoid(scores[routing.experts]), &shared.rows[row]);
         }
+        sum.iter_mut().zip(mixed).for_each(|(sum, mixed)| *sum += mixed);
     }
     Ok(())
 }

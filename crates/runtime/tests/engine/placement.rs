@@ -7,6 +7,7 @@ use blockdraft_runtime::{CacheDir, Checkpoint, Decoder, Isa, Reply, Request, Sha
 use blockdraft_testkit::fixture;
 
 use crate::request;
+use crate::scheduler::Desk;
 
 /// Each model with a drafter, or None for its MTP head: dense, windowed, hybrid, a mixture, and one with
 /// streams, n-grams and sparse attention.
@@ -65,15 +66,18 @@ fn a_split_changes_no_bit_and_no_draft_in_a_batch_or_after_a_hit() {
     for names in MODELS {
         // It repeats itself, so that the lookup has branches to offer.
         let text = Vec::from_iter((0..150).map(|_| rng.u32(..9)));
-        let requests = [traced(&text), traced(&text[..70]), traced(&[&text[..], &[5, 6]].concat())];
+        let mut requests =
+            [traced(&text), traced(&text[..70]), traced(&[&text[..], &[5, 6]].concat())];
+        requests[0].marks = vec![140];
         let run = |decoder: &mut Decoder| {
             let mut replies = decoder.generate_batch(&requests[..2]).unwrap();
-            replies.push(decoder.generate(&requests[2]).unwrap());
+            let mut desk = Desk::new(decoder);
+            replies.extend([desk.ask(&requests[0]), desk.ask(&requests[2])]);
             replies
         };
         let mut whole = on_cpus(names, None, None);
         let expected = run(&mut whole);
-        assert!(expected[2].cached > 100, "{names:?}");
+        assert!(expected[3].cached > 100, "{names:?}");
         for _ in 0..5 {
             let split = random_split(&mut rng, whole.config().layers);
             for (found, expected) in

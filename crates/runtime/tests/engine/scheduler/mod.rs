@@ -8,8 +8,8 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use blockdraft_runtime::{
-    Checkpoint, Device, Engine, EngineBuilder, Error, Finish, Image, Intake, Listener, Load, Reply,
-    Request, Scheduler, Source, Tree,
+    Checkpoint, Decoder, Device, Engine, EngineBuilder, Error, Finish, Image, Intake, Listener,
+    Load, Reply, Request, Scheduler, Source, Tree,
 };
 use blockdraft_testkit::{DRAFTERS, fixture};
 use blockdraft_text::GrammarCompiler;
@@ -76,14 +76,14 @@ impl Listener for Client {
     }
 }
 
-struct Desk<'a> {
+pub(crate) struct Desk<'a> {
     intake: Intake,
     scheduler: Scheduler<'a>,
 }
 
 impl<'a> Desk<'a> {
-    fn new(engine: &'a mut Engine) -> Self {
-        Desk { intake: engine.intake().clone(), scheduler: Scheduler::new(engine) }
+    pub(crate) fn new(decoder: &'a mut Decoder) -> Self {
+        Desk { intake: decoder.intake().clone(), scheduler: Scheduler::new(decoder) }
     }
 
     fn submit(&mut self, request: &Request) -> Client {
@@ -107,7 +107,7 @@ impl<'a> Desk<'a> {
         self.scheduler.load()
     }
 
-    fn ask(&mut self, request: &Request) -> Reply {
+    pub(crate) fn ask(&mut self, request: &Request) -> Reply {
         let client = self.submit(request);
         self.run_out();
         client.reply.take().unwrap()
