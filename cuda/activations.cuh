@@ -11,6 +11,8 @@
 constexpr int LINE_BYTES = WARP * 16;
 constexpr int ROUNDED_SCALES = 4 * LINE_BYTES;
 constexpr int ROUNDED_SUMS = ROUNDED_SCALES + 256;
+// The tensor cores drop 13 bits of such a sum, so adding half of that rounds it to nearest.
+constexpr u32 SUM_ROUNDING = 0x1000;
 
 DEVICE int step_padded(int columns) { return divide_up(columns, ROUNDED_STEP) * ROUNDED_STEP; }
 
@@ -21,7 +23,7 @@ DEVICE void store_rounded(const Rows& out, int row, int column, Floats4 quad) {
     u32 largest = 0;
     UNROLL for (int i = 0; i < 4; i++) largest = max(largest, bits_of(quad.at[i]) & 0x7FFFFFFF);
     float scale = float_of(reduce_lanes<8>(largest, Largest())) * (1.0f / 127);
-    float inverse = scale > 1e-37f ? 1.0f / scale : 0.0f;
+    float inverse = scale >= 0x1p-126f ? 1.0f / scale : 0.0f;
     u32 word = 0;
     int sum = 0;
     UNROLL for (int i = 0; i < 4; i++) {
@@ -37,8 +39,7 @@ DEVICE void store_rounded(const Rows& out, int row, int column, Floats4 quad) {
     as<u32>(piece + at / 64 * LINE_BYTES)[(g * 4 + at / 4 % 4) * 4 + at / 16 % 4] = word;
     if (at % 32 == 0) {
         as<float>(piece + ROUNDED_SCALES)[block / 2 * 16 + g / 2 * 4 + block % 2 * 2 + g % 2] = scale;
-        // The tensor cores drop 13 bits, so adding half of that rounds to nearest.
-        as<u32>(piece + ROUNDED_SUMS)[g * 8 + block] = bits_of(scale * (float)sum) + 0x1000;
+        as<u32>(piece + ROUNDED_SUMS)[g * 8 + block] = bits_of(scale * (float)sum) + SUM_ROUNDING;
     }
 }
 

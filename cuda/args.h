@@ -44,6 +44,10 @@
 // The most chunks that a row of logits is summarised in.
 #define MOST_CHUNKS 512
 
+// In place of an expert's home: the host runs it. No home is odd.
+#define ON_HOST 1
+// The threads that turn one of the host's panels into a record.
+#define RELAY_THREADS 128
 // The most threads that route a pass's rows to their experts.
 #define ROUTE_THREADS 1024
 // The most that choose one row's groups of keys.
@@ -180,6 +184,8 @@ typedef struct {
     // Null unless the matrices are stacks of experts, each of which has a factor in each stack.
     PTR(const ExpertBatch) batches;
     PTR(const float) expert_scales[2];
+    // Null if a stack lies whole at `weights`. Else each expert's *home*: the bytes from there to its matrix.
+    PTR(const unsigned long long) homes;
     int groups;
     int rows;
     int steps;
@@ -234,11 +240,40 @@ typedef struct {
     // The experts' results by place, and the shared one's by row or null.
     PTR(const float) results;
     PTR(const float) shared;
+    // Null, or each expert's home. The results of those on the host are in `lent`, by choice.
+    PTR(const unsigned long long) homes;
+    PTR(const float) lent;
     NormStart next;
     // Whether it adds to `sum`, rather than setting it.
     int adds;
     int unused;
 } MixArgs;
+
+// Some bits of a word of a record: those of a word of a panel, turned left.
+typedef struct {
+    unsigned short word;
+    unsigned short turn;
+    unsigned mask;
+} RelayTerm;
+
+// A word of a record is its terms, which end where the next word's begin, with some bits flipped.
+typedef struct {
+    unsigned first_term;
+    unsigned flips;
+} RelayWord;
+
+typedef struct {
+    PTR(unsigned char) weights;
+    // Those of the matrices to change.
+    PTR(const unsigned long long) homes;
+    PTR(const RelayWord) words;
+    PTR(const RelayTerm) terms;
+    int record_words;
+    int steps;
+    // The words that the host has for a tile's last step, which may be short.
+    int last_words;
+    int unused;
+} RelayArgs;
 
 typedef struct {
     PTR(const unsigned char) weights;

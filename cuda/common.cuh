@@ -13,7 +13,20 @@ DEVICE int lane_id() { return threadIdx.x % WARP; }
 DEVICE int own_column() { return 4 * (blockIdx.y * ROW_THREADS + threadIdx.x); }
 DEVICE int divide_up(int a, int b) { return (a + b - 1) / b; }
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
-DEVICE float silu(float x) { return x / (1.0f + expf(-x)); }
+
+// Step for step the `exp` of crates/parallel, so that an expert has the same bits on the host.
+DEVICE float hosts_exp(float x) {
+    constexpr float HIGH = 355.0f / 512, LOW = (float)(0.693147180559945309 - HIGH);
+    x = fminf(88.0f, fmaxf(-88.0f, x));
+    const int power = round_to_int(x * 1.44269504088896341f);
+    const float rest = fmaf((float)power, -LOW, fmaf((float)power, -HIGH, x));
+    const float terms[6] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+    float series = 1.0f / 720;
+    UNROLL for (int i = 0; i < 6; i++) series = fmaf(series, rest, terms[i]);
+    return series * float_of((u32)(power + 127) << 23);
+}
+
+DEVICE float silu(float x) { return x / (1.0f + hosts_exp(-x)); }
 
 // The opening of a kernel that has nothing to read before its wait.
 DEVICE void begin_kernel() {

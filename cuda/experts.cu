@@ -1,5 +1,5 @@
 // A mixture of experts, around its matmuls: rows are routed, dealt into batches of one expert each, and
-// mixed again. The host never learns the routes, so a pass is the same launches whatever they are.
+// mixed again. A pass is the same launches whatever the routes are.
 //
 // A row's place in its batch depends on its neighbours and on timing, but a matmul's bits do not.
 #include "deferred_norm.cuh"
@@ -63,10 +63,11 @@ KERNEL(route_rows, RouteArgs, ROUTE_THREADS, 1) {
     NO_UNROLL for (int i = threadIdx.x; i < r.rows * r.chosen; i += blockDim.x) r.choices[i].place += counts[r.choices[i].expert];
 }
 
-// Copies rows to their places. The grid is (choices, runs of columns).
+// Copies rows to their places, or with no choices in their order. The grid is (choices, runs of columns).
 KERNEL(deal_rows, DealArgs, ROW_THREADS, 1) {
     begin_kernel();
-    const int row = blockIdx.x / a.routing.chosen, column = own_column(), place = a.routing.choices[blockIdx.x].place;
+    const int row = blockIdx.x / a.routing.chosen, column = own_column();
+    const int place = a.routing.choices ? a.routing.choices[blockIdx.x].place : row;
     Floats4 quad = load_quad(a.x, a.out.columns, row, column);
     if (a.norm.squares) {
         const Floats4 scales = end_norm(a.norm, row / GROUP_ROWS);
@@ -92,7 +93,11 @@ KERNEL(mix_rows, MixArgs, ROW_THREADS, 1) {
         Choice choices[BATCH] = {};
         Floats4 results[BATCH] = {};
         UNROLL for (int k = 0; k < BATCH; k++) if (first + k < r.chosen) choices[k] = r.choices[row * r.chosen + first + k];
-        UNROLL for (int k = 0; k < BATCH; k++) if (first + k < r.chosen) results[k] = load_quad(a.results, columns, choices[k].place, column);
+        UNROLL for (int k = 0; k < BATCH; k++) {
+            if (first + k >= r.chosen) continue;
+            const bool is_lent = a.homes && a.homes[choices[k].expert] == ON_HOST;
+            results[k] = load_quad(is_lent ? a.lent : a.results, columns, is_lent ? row * r.chosen + first + k : choices[k].place, column);
+        }
         UNROLL for (int i = 0; i < 4 * BATCH; i++) mixed.at[i % 4] = fmaf(choices[i / 4].weight, results[i / 4].at[i % 4], mixed.at[i % 4]);
     }
     if (a.shared) {
@@ -103,4 +108,23 @@ KERNEL(mix_rows, MixArgs, ROW_THREADS, 1) {
     UNROLL for (int i = 0; i < 4; i++) quad.at[i] += mixed.at[i];
     store_quad(a.sum.values, columns, row, column, quad);
     if (a.next.gain) start_norm(a.next, row, column, quad, gain);
+}
+
+// Turns weights that came in the host's layout into records, in place. The grid is (records, matrices).
+KERNEL(relay_records, RelayArgs, RELAY_THREADS, 1) {
+    begin_kernel();
+    const Ptr<u32> record = as<u32>(a.weights + a.homes[blockIdx.y]) + (u64)blockIdx.x * a.record_words;
+    const Ptr<u32> panel = as<u32>(shared_memory());
+    const int sent = (blockIdx.x + 1) % a.steps == 0 ? a.last_words : a.record_words;
+    NO_UNROLL for (int i = threadIdx.x; i < a.record_words; i += RELAY_THREADS) panel[i] = i < sent ? record[i] : 0;
+    sync_block();
+    NO_UNROLL for (int i = threadIdx.x; i < a.record_words; i += RELAY_THREADS) {
+        u32 word = a.words[i].flips;
+        NO_UNROLL for (u32 at = a.words[i].first_term, end = a.words[i + 1].first_term; at < end; at++) {
+            const RelayTerm term = a.terms[at];
+            const u32 bits = panel[term.word];
+            word ^= (bits << term.turn | bits >> (-term.turn & 31)) & term.mask;
+        }
+        record[i] = word;
+    }
 }

@@ -7,6 +7,8 @@
 // A prompt is bound by what its blocks copy from the second cache. So the wide kernel has twice the rows
 // and one large team, which takes the splits in turn and adds them up in the same order.
 //
+// Experts have one split, and add up in the order of the host's kernels, so either side can run one.
+//
 // The main loop reads only shared memory: on an H100 a plain load waits behind the copies in flight.
 #include "matmul_outputs.cuh"
 #include "weights.cuh"
@@ -15,16 +17,19 @@
 template <class F, int GROUPS> constexpr int HELD_LINES = GROUPS > 1 && !F::HAS_SECOND_TERM ? 0b0100 : 0;
 template <int GROUPS> constexpr int HELD_LINES<Q4_K, GROUPS> = GROUPS == WIDE_GROUPS ? 0b0100 : 0;
 template <> constexpr int HELD_LINES<Q4_0, 2> = 0b1010;
+template <> constexpr int HELD_LINES<IQ3_S, 2> = 0b1000;
+template <> constexpr int HELD_LINES<NVFP4, 2> = 0b1000;
 
-// Adds one record times `GROUPS` pieces of rounded activations.
-template <class F, int GROUPS>
+// Adds one record times `GROUPS` pieces of rounded activations. Minimums take one step of the tensor
+// cores, whose rounding no host can follow, unless they go `IN_ORDER`.
+template <class F, int GROUPS, bool IN_ORDER>
 DEVICE void add_quantized(Floats4 (&sums)[GROUPS], Ptr<const u8> record, Ptr<const u8> x, Ptr<const u8> codebook) {
     typedef typename F::Scales Scales;
     const int lane = threadIdx.x, g = lane / 4, t = lane % 4;
     const auto codes = F::codes(record, codebook);
     const Scales scales[2] = {Scales(record + F::SCALES, g), Scales(record + F::SCALES, g + 8)};
 
-    if constexpr (Scales::HAS_MINS) {
+    if constexpr (Scales::HAS_MINS && !IN_ORDER) {
         Floats2 upper = scales[0].mins(t), lower = scales[1].mins(t);
         Words4 mins = {bits_of(upper.at[0]), bits_of(lower.at[0]), bits_of(upper.at[1]), bits_of(lower.at[1])};
         UNROLL for (int k = 0; k < GROUPS; k++) {
@@ -40,22 +45,35 @@ DEVICE void add_quantized(Floats4 (&sums)[GROUPS], Ptr<const u8> record, Ptr<con
     constexpr int WORDS = Scales::GROUP / 16;
     UNROLL for (int line = 0; line < 4; line++) {
         // Never taken, but the assembler moves no work across a branch.
-        if ((HELD_LINES<F, GROUPS> >> line & 1) && blockDim.x != WARP) return;
+        if (((IN_ORDER && GROUPS > 1 ? 0b0100 : HELD_LINES<F, GROUPS>) >> line & 1) && blockDim.x != WARP) return;
         Words4 weights[4 / WORDS] = {};
         float scale[4 / WORDS][2];
         UNROLL for (int n = 0; n < 4 / WORDS; n++) {
             UNROLL for (int i = 0; i < 2 * WORDS; i++) weights[n].at[i] = codes.operand(8 * line + 2 * WORDS * n + i);
             UNROLL for (int lower = 0; lower < 2; lower++) scale[n][lower] = scales[lower].at(4 * line / WORDS + n);
         }
+        Floats2 mins[2] = {};
+        if constexpr (IN_ORDER) {
+            UNROLL for (int lower = 0; lower < 2; lower++) mins[lower] = scales[lower].mins(line);
+        }
         UNROLL for (int k = 0; k < GROUPS; k++) {
             const Words4 inputs = as<const Words4>(x + k * ROUNDED_BYTES)[line * WARP + lane];
             const Floats4 input_scales = as<const Floats4>(x + k * ROUNDED_BYTES + ROUNDED_SCALES)[line * 4 + t];
+            Words2 totals[2] = {};
+            if constexpr (IN_ORDER) {
+                UNROLL for (int r = 0; r < 2; r++) totals[r] = as<const Words2>(x + k * ROUNDED_BYTES + ROUNDED_SUMS)[(2 * t + r) * 4 + line];
+            }
+            Floats4 scaled = {};
             UNROLL for (int n = 0; n < 4 / WORDS; n++) {
                 const int word = n * WORDS;
                 Words4 dots = mma_bytes<Scales::GROUP, F::CENTRED>(weights[n], inputs.at[word], inputs.at[word + WORDS - 1], start);
                 UNROLL for (int i = 0; i < 4; i++) {
-                    float scaled = fmaf(float_of(dots.at[i]), scale[n][i / 2], scale[n][i / 2] * -biases[i / 2]);
-                    sums[k].at[i] = fmaf(scaled, input_scales.at[(word & 2) + i % 2], sums[k].at[i]);
+                    const float biased = float_of(dots.at[i]), own = scale[n][i / 2];
+                    // Two groups of 16 share an input's scale.
+                    scaled.at[i] = word % 2 ? fmaf(biased - biases[i / 2], own, scaled.at[i]) : fmaf(biased, own, own * -biases[i / 2]);
+                    if ((word + WORDS) % 2) continue;
+                    sums[k].at[i] = fmaf(scaled.at[i], input_scales.at[(word & 2) + i % 2], sums[k].at[i]);
+                    if constexpr (IN_ORDER) sums[k].at[i] = fmaf(float_of(totals[i % 2].at[n] - SUM_ROUNDING), mins[i / 2].at[n], sums[k].at[i]);
                 }
             }
         }
@@ -64,7 +82,7 @@ DEVICE void add_quantized(Floats4 (&sums)[GROUPS], Ptr<const u8> record, Ptr<con
         // Keeps the terms apart. Sharing their loads, or starting this one early, would spill.
         if (blockDim.x != WARP) return;
         sync_warp();
-        add_quantized<typename F::SecondTerm>(sums, record, x, codebook);
+        add_quantized<typename F::SecondTerm, GROUPS, false>(sums, record, x, codebook);
     }
 }
 
@@ -100,15 +118,17 @@ DEVICE void add_floats(Floats4 (&sums)[GROUPS], Ptr<const u8> record, Ptr<const 
 
 // The grid is (rows, outputs), so that blocks which read the same weights run together. A block is
 // (lanes, at least 3 tiles, teams).
-template <class F, int GROUPS> DEVICE void matmul(const MatmulArgs& a) {
+template <class F, int GROUPS, bool IN_ORDER = false> DEVICE void matmul(const MatmulArgs& a) {
     constexpr bool IS_WIDE = GROUPS == WIDE_GROUPS;
     if (a.order != ORDER_FIRST) let_next_kernel_start();
-    int expert = 0;
+    // How far past `weights` its matrix starts.
+    u64 home = 0;
     if (a.batches) {
         wait_for_earlier_kernels();
         const ExpertBatch batch = a.batches[blockIdx.x];
         if (batch.rows == 0) return;
-        expert = batch.expert;
+        home = a.homes ? a.homes[batch.expert] : (u64)batch.expert * (a.parts[0].outputs / TILE_OUTPUTS) * a.steps * F::RECORD;
+        if (home == ON_HOST) return;
     }
     const int lane = threadIdx.x, member = uniform(threadIdx.y), members = blockDim.y, split = uniform(threadIdx.z);
     const bool gated = a.mode == MATMUL_GATE;
@@ -128,8 +148,7 @@ template <class F, int GROUPS> DEVICE void matmul(const MatmulArgs& a) {
     const Ptr<u8> inputs = uniform_shared(shared_memory() + (F::CODEBOOK_BYTES + split * ring_bytes));
     const Ptr<u8> share = uniform_shared(inputs + first_line * LINE_BYTES) + lane * 16;
     const Ptr<u8> record = uniform_shared(inputs + (INPUT_BYTES + member * F::RECORD));
-    const u64 stored_tile = (u64)expert * (part.outputs / TILE_OUTPUTS) + tile;
-    Ptr<const u8> weights = part.weights + ((stored_tile * a.steps + first_step) * F::RECORD + lane * 16);
+    Ptr<const u8> weights = part.weights + (home + ((u64)tile * a.steps + first_step) * F::RECORD + lane * 16);
     Ptr<const u8> x = a.x + ((u64)first_step * a.groups + blockIdx.x * GROUPS) * F::INPUT_BYTES;
     x = x + (first_line * LINE_BYTES + lane * 16);
     auto fetch_record = [&](int stage) {
@@ -198,7 +217,7 @@ template <class F, int GROUPS> DEVICE void matmul(const MatmulArgs& a) {
         commit_copies();
         if (has_tile) {
             if constexpr (F::IS_FLOAT) add_floats<F>(sums, record + stage, inputs + stage);
-            else add_quantized<F>(sums, record + stage, inputs + stage, shared_memory());
+            else add_quantized<F, GROUPS, IN_ORDER>(sums, record + stage, inputs + stage, shared_memory());
         }
         if (IS_WIDE && steps - left + 1 == split_end) {
             UNROLL for (int i = 0; i < 4 * GROUPS; i++) {
@@ -270,6 +289,24 @@ template <> constexpr int MOST_THREADS<Q5_0, 2> = 512;
 EXPANDED(FORMAT)
 #else
 EACH_FORMAT(KERNELS_FOR)
+#endif
+
+// For experts whose format has minimums, as `FORMATS_WITH_MINS` in matmul.rs says.
+#define IN_ORDER_KERNELS_FOR(F)                                             \
+    KERNEL(in_order_8_##F, MatmulArgs, 512, 1) { matmul<F, 1, true>(a); }   \
+    KERNEL(in_order_16_##F, MatmulArgs, 512, 1) { matmul<F, 2, true>(a); }  \
+    KERNEL(in_order_32_##F, MatmulArgs, 384, 1) { matmul<F, 4, true>(a); }
+#if !defined(FORMAT) || defined(IS_Q4_1)
+IN_ORDER_KERNELS_FOR(Q4_1)
+#endif
+#if !defined(FORMAT) || defined(IS_Q5_1)
+IN_ORDER_KERNELS_FOR(Q5_1)
+#endif
+#if !defined(FORMAT) || defined(IS_Q4_K)
+IN_ORDER_KERNELS_FOR(Q4_K)
+#endif
+#if !defined(FORMAT) || defined(IS_Q5_K)
+IN_ORDER_KERNELS_FOR(Q5_K)
 #endif
 
 // Only the formats that make up the usual files have a wide kernel, as `WIDE_FORMATS` in matmul.rs says.

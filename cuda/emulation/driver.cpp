@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <functional>
+#include <map>
 #include <mutex>
 #include <string>
 
@@ -46,6 +47,8 @@ std::recursive_mutex machine;
 
 // A card's context is the address of its count.
 uint64_t used_bytes[CARDS];
+// The start and end of each range of host memory that has been registered.
+std::map<unsigned char*, unsigned char*> pinned;
 
 uint64_t setting(const char* name, uint64_t otherwise) {
     const char* text = std::getenv(name);
@@ -188,6 +191,42 @@ API cuMemFreeHost(void* host) {
 API cuMemcpyHtoDAsync_v2(uint64_t to, const void* from, size_t size, Stream* stream) {
     LOCKED;
     return copy(find(to, size), from, size, stream);
+}
+
+// CUDA_MEMCPY2D.
+struct PitchedCopy {
+    struct End {
+        size_t x, y;
+        int kind;
+        const unsigned char* host;
+        uint64_t device;
+        void* array;
+        size_t pitch;
+    } from, to;
+    size_t width, height;
+};
+
+API cuMemcpy2DAsync_v2(const PitchedCopy* c, Stream* stream) {
+    LOCKED;
+    if (c->from.kind != 1 || c->to.kind != 2) return fail(INVALID_VALUE, "only copies from the host to a card are emulated");
+    if (c->width > c->from.pitch || c->width > c->to.pitch) return fail(INVALID_VALUE, "a row is wider than its pitch");
+    for (size_t row = 0; row < c->height; row++) {
+        const Status status = copy(find(c->to.device + row * c->to.pitch, c->width), c->from.host + row * c->from.pitch, c->width, stream);
+        if (status) return status;
+    }
+    return OK;
+}
+
+API cuMemHostRegister_v2(unsigned char* host, size_t size, unsigned) {
+    LOCKED;
+    const auto after = pinned.lower_bound(host + size);
+    if (after != pinned.begin() && std::prev(after)->second > host) return fail(INVALID_VALUE, "the memory is pinned already");
+    return pinned[host] = host + size, OK;
+}
+
+API cuMemHostUnregister(unsigned char* host) {
+    LOCKED;
+    return pinned.erase(host) ? OK : fail(INVALID_VALUE, "the memory is not pinned");
 }
 
 API cuMemcpyDtoHAsync_v2(void* to, uint64_t from, size_t size, Stream* stream) {

@@ -8,9 +8,9 @@ use crate::reference::math::silu;
 use crate::reference::streams;
 use crate::round_trip::{self, change, fetch, fetch_norm, products, set};
 use crate::{
-    Activation, Addend, BackendError, Convolution, DeltaNet, Heads, KvShape, Layout, Mask, Mix,
-    Mixture, NGramGate, Norm, Profile, Reference, Result, Rotation, Selector, Sparsity, StateShape,
-    Usage,
+    Activation, Addend, BackendError, Convolution, DeltaNet, Experts, Heads, KvShape, Layout, Mask,
+    Mix, Mixture, NGramGate, Norm, Profile, Reference, Residence, Result, Rotation, Routing,
+    Selector, Sparsity, StackSource, StateShape, Usage,
 };
 
 /// A device, and the operations that models are written in.
@@ -52,6 +52,16 @@ pub trait Backend: Sized + Send + 'static {
 
     /// Loads a matrix.
     fn matrix(&mut self, source: &dyn MatrixSource) -> Result<Self::Matrix>;
+    /// Loads a layer's experts from their gate, up and down stacks. A backend may hold more of them than
+    /// `residence` has room for, and their results do not depend on which it holds at a time.
+    fn experts(
+        &mut self,
+        routing: Routing,
+        sources: [StackSource; 3],
+        _residence: Residence,
+    ) -> Result<Experts<Self>> {
+        Experts::whole(self, routing, sources)
+    }
     /// Loads a vector.
     fn vector(&mut self, values: &[f32]) -> Result<Self::Vector>;
     /// Copies a vector to the host.
@@ -205,6 +215,12 @@ pub trait Backend: Sized + Send + 'static {
     /// Adds what each row's experts make of it to `sum`.
     fn add_experts(&mut self, sum: &mut Self::Buffer, mixture: Mixture<'_, Self>) -> Result<()> {
         round_trip::add_experts(self, sum, mixture)
+    }
+    /// Sets `out` to the same.
+    fn run_experts(&mut self, out: &mut Self::Buffer, mixture: Mixture<'_, Self>) -> Result<()> {
+        let [rows, columns] = self.shape_of(mixture.x);
+        self.write(out, &vec![0.0; rows * columns], columns)?;
+        self.add_experts(out, mixture)
     }
     /// Adds to `sum`, and then sets `out` to its [`rms_norm`](Self::rms_norm). A backend may leave the
     /// end of that norm to its readers, so `out` serves only as the `x` of [`project`](Self::project),

@@ -14,8 +14,17 @@ pub enum BackendError {
     #[error(transparent)]
     Device(Box<dyn std::error::Error + Send + Sync>),
     #[error(transparent)]
+    Weights(blockdraft_quant::SourceError),
+    #[error(transparent)]
     Sampling(#[from] blockdraft_verify::SamplingError),
 }
 
 /// The result of a backend's operation.
 pub type Result<T> = std::result::Result<T, BackendError>;
+
+impl BackendError {
+    /// The system has refused the memory for a matrix.
+    pub fn no_room_for_weights(cause: std::io::Error) -> Self {
+        BackendError::Memory { purpose: "the weights", cause: cause.to_string() }
+    }
+}

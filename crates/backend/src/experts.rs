@@ -1,6 +1,8 @@
 //! A mixture of experts: gated feed-forwards, of which each row goes through a few.
 
-use crate::Backend;
+use std::sync::Arc;
+
+use crate::{Backend, MatrixSource, Result};
 
 /// One matrix of each expert.
 #[non_exhaustive]
@@ -16,6 +18,31 @@ impl<B: Backend> Stack<B> {
     pub fn new(matrix: B::Matrix, scales: B::Vector) -> Self {
         Stack { matrix, scales }
     }
+}
+
+/// What a [`Stack`] is loaded from. A backend may keep it, to read again later.
+#[non_exhaustive]
+pub struct StackSource {
+    /// Its matrix.
+    pub rows: Arc<dyn MatrixSource + Send>,
+    /// Its scales.
+    pub scales: Vec<f32>,
+}
+
+impl StackSource {
+    /// A source from its fields.
+    pub fn new(rows: Arc<dyn MatrixSource + Send>, scales: Vec<f32>) -> Self {
+        StackSource { rows, scales }
+    }
+}
+
+/// How many of a layer's experts there is room for. None is all of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Residence {
+    /// On a card. With a number here, which may be 0, the host has them all, and runs those that the card lacks.
+    pub on_card: Option<usize>,
+    /// In the host's memory: at least 1. The others are read from their source as they are needed.
+    pub in_memory: Option<usize>,
 }
 
 /// How a row's scores choose its experts. The best are chosen, and of two that tie, the earlier.
@@ -60,11 +87,28 @@ impl<B: Backend> Experts<B> {
     pub fn new(routing: Routing, [gate, up, down]: [Stack<B>; 3]) -> Self {
         Experts { routing, gate, up, down }
     }
+
+    /// Loads all of them, as plain matrices.
+    pub fn whole(b: &mut B, routing: Routing, sources: [StackSource; 3]) -> Result<Self> {
+        Self::load(b, routing, sources, |b, rows| b.matrix(&*rows))
+    }
+
+    /// Loads each stack's matrix with `load`.
+    pub fn load(
+        b: &mut B,
+        routing: Routing,
+        [gate, up, down]: [StackSource; 3],
+        mut load: impl FnMut(&mut B, Arc<dyn MatrixSource + Send>) -> Result<B::Matrix>,
+    ) -> Result<Self> {
+        let mut stack = |own: StackSource| -> Result<_> {
+            Ok(Stack::new(load(b, own.rows)?, b.vector(&own.scales)?))
+        };
+        Ok(Experts::new(routing, [stack(gate)?, stack(up)?, stack(down)?]))
+    }
 }
 
 /// Rows on their way through experts. A row's result is the weighted sum of its experts', best first,
-/// and then of the shared one's. It is complete before it is added to anything, so that it has the same bits
-/// when it comes from another device.
+/// and then of the shared one's. It is complete before it is added to anything.
 #[non_exhaustive]
 pub struct Mixture<'a, B: Backend> {
     /// The experts.

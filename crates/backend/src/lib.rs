@@ -13,6 +13,7 @@
 mod addend;
 mod backend;
 mod error;
+mod expert_cache;
 mod experts;
 mod layout;
 mod paged;
@@ -31,7 +32,8 @@ pub use backend::Backend;
 pub use blockdraft_kv::{Move, PAGE_LEN};
 pub use blockdraft_quant::MatrixSource;
 pub use error::{BackendError, Result};
-pub use experts::{Experts, Mixture, Routing, Stack};
+pub use expert_cache::{Deal, ExpertCache};
+pub use experts::{Experts, Mixture, Residence, Routing, Stack, StackSource};
 pub use layout::{ImageSpan, Layout, Segment};
 pub use paged::Paged;
 pub use profile::Profile;

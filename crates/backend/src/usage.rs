@@ -6,6 +6,8 @@
 pub struct Usage {
     /// Matrices and vectors.
     pub weights: usize,
+    /// Copies of some of the experts that are in `host`.
+    pub experts: usize,
     /// Keys and values.
     pub cache: usize,
     /// Recurrent state.
@@ -16,11 +18,13 @@ pub struct Usage {
     pub rounding: usize,
     /// The highest that the total has been.
     pub peak: usize,
+    /// What a card holds in the host's memory, which is no part of the total.
+    pub host: usize,
 }
 
 impl Usage {
     /// All that is held now.
     pub fn total(&self) -> usize {
-        self.weights + self.cache + self.state + self.scratch + self.rounding
+        self.weights + self.experts + self.cache + self.state + self.scratch + self.rounding
     }
 }

@@ -191,7 +191,8 @@ impl ModelArgs {
             engine.device(),
             engine.device_description()
         ));
-        if let shares @ [_, _, ..] = engine.placement() {
+        let shares = engine.placement();
+        if shares.len() > 1 || shares[0].experts_in_memory.is_some() {
             let each =
                 shares.iter().map(|own| format!("{own} ({})", size(own.plan.weight_bytes())));
             note(format_args!("placement: {}", Vec::from_iter(each).join(", ")));

@@ -3,9 +3,9 @@
 use std::time::Instant;
 
 use blockdraft_backend::{
-    Activation, Addend, Backend, BackendError, Convolution, DeltaNet, Heads, KvShape, Layout, Mask,
-    Mix, Mixture, NGramGate, Norm, Profile, Result, Rotation, Selector, Sparsity, StateShape,
-    Usage,
+    Activation, Addend, Backend, BackendError, Convolution, DeltaNet, Experts, Heads, KvShape,
+    Layout, Mask, Mix, Mixture, NGramGate, Norm, Profile, Residence, Result, Rotation, Routing,
+    Selector, Sparsity, StackSource, StateShape, Usage,
 };
 use blockdraft_kv::Move;
 use blockdraft_parallel::{Isa, ThreadPool, vectorize};
@@ -63,6 +63,11 @@ impl Cpu {
         ThreadPool::default_threads()
     }
 
+    /// For studying a model's routing: `watcher` hears the experts of each mixture that runs, row after row.
+    pub fn watch_routes(&mut self, watcher: impl FnMut(&[usize]) + Send + 'static) {
+        self.mixtures.watcher = Some(Box::new(watcher));
+    }
+
     fn timed<T>(&mut self, operation: &'static str, run: impl FnOnce(&mut Self) -> T) -> Result<T> {
         let start = self.profile.is_some().then(Instant::now);
         let result = run(self);
@@ -106,9 +111,19 @@ impl Backend for Cpu {
     type Batch = Layout;
 
     fn matrix(&mut self, source: &dyn MatrixSource) -> Result<Packed> {
-        Packed::new(source, &mut self.arena, &self.pool).map_err(|error| BackendError::Memory {
-            purpose: "the weights",
-            cause: error.to_string(),
+        Packed::new(source, &mut self.arena, &self.pool).map_err(BackendError::no_room_for_weights)
+    }
+
+    fn experts(
+        &mut self,
+        routing: Routing,
+        sources: [StackSource; 3],
+        residence: Residence,
+    ) -> Result<Experts<Self>> {
+        Experts::load(self, routing, sources, |cpu, rows| {
+            let kept = [residence.in_memory.unwrap_or(routing.experts), routing.experts];
+            let stack = Packed::stack(rows, kept, &mut cpu.arena, &cpu.pool);
+            stack.map_err(BackendError::no_room_for_weights)
         })
     }
 
@@ -268,7 +283,12 @@ impl Backend for Cpu {
     fn add_experts(&mut self, sum: &mut Buffer, mixture: Mixture<'_, Self>) -> Result<()> {
         self.timed("add_experts", |cpu| {
             experts::add((cpu.isa, &cpu.pool, &mut cpu.matmul), &mut cpu.mixtures, sum, mixture)
-        })
+        })?
+    }
+
+    fn run_experts(&mut self, out: &mut Buffer, mixture: Mixture<'_, Self>) -> Result<()> {
+        out.reshape(mixture.x.rows(), mixture.x.columns()).fill(0.0);
+        self.add_experts(out, mixture)
     }
 
     fn add_and_norm(

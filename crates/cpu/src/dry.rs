@@ -78,6 +78,21 @@ impl Backend for DryCpu {
         Ok((outputs, inputs))
     }
 
+    fn experts(
+        &mut self,
+        routing: Routing,
+        sources: [StackSource; 3],
+        residence: Residence,
+    ) -> Result<Experts<Self>> {
+        let absent = routing.experts.saturating_sub(residence.in_memory.unwrap_or(usize::MAX));
+        Experts::load(self, routing, sources, |dry, rows| {
+            let (outputs, inputs) = dry.matrix(&*rows)?;
+            let each = outputs / routing.experts * rows.format().packed_bytes_for(inputs);
+            dry.usage.weights -= absent * each;
+            Ok((outputs, inputs))
+        })
+    }
+
     fn vector(&mut self, values: &[f32]) -> Result<usize> {
         self.usage.weights += size_of_val(values);
         Ok(values.len())
@@ -218,6 +233,11 @@ impl Backend for DryCpu {
         let bytes = x.rows * experts.routing.chosen * each;
         grow(&mut self.usage.scratch, &mut self.widest_mixture, bytes);
         Ok(())
+    }
+
+    fn run_experts(&mut self, out: &mut Shape, mixture: Mixture<'_, Self>) -> Result<()> {
+        self.shape(out, mixture.x.rows, mixture.x.columns)?;
+        self.add_experts(out, mixture)
     }
 
     fn add_and_norm(

@@ -1,8 +1,8 @@
 //! A mixture of experts: rows are routed, grouped by expert, multiplied and mixed again.
 
-use blockdraft_backend::{Mixture, Routing, Stack};
+use blockdraft_backend::{BackendError, Mixture, Result, Routing, Stack};
 use blockdraft_parallel::{Isa, ThreadPool, vectorize};
-use blockdraft_quant::{Matmul, Routes, Stacked};
+use blockdraft_quant::{Matmul, Stacked};
 
 use crate::Cpu;
 use crate::buffer::Buffer;
@@ -11,11 +11,15 @@ use crate::light::sigmoid;
 /// Values that are worth a task of their own to mix.
 const VALUES_PER_TASK: usize = 1 << 12;
 
-/// Memory that mixtures share. Each has a row for each choice, in the order of the experts.
+/// Hears the experts of each row of a mixture in turn, best first.
+pub(crate) type Watcher = Box<dyn FnMut(&[usize]) + Send>;
+
+/// What mixtures share.
 #[derive(Default)]
 pub(crate) struct Scratch {
-    expanded: Buffer,
+    /// A row for each choice, in the order of the experts.
     results: Buffer,
+    pub(crate) watcher: Option<Watcher>,
 }
 
 /// One of the experts that a row goes through.
@@ -54,30 +58,30 @@ fn stacked(stack: &Stack<Cpu>) -> Stacked<'_> {
 
 pub(crate) fn add(
     (isa, pool, matmul): (Isa, &ThreadPool, &mut Matmul),
-    Scratch { expanded, results }: &mut Scratch,
+    Scratch { results, watcher }: &mut Scratch,
     sum: &mut Buffer,
     Mixture { experts, x, scores, shared, .. }: Mixture<'_, Cpu>,
-) {
+) -> Result<()> {
     let (routing, hidden) = (experts.routing, x.columns());
     assert_eq!((sum.rows(), sum.columns()), (x.rows(), hidden), "the sum's shape");
     let mut choices =
         Vec::from_iter((0..x.rows()).flat_map(|row| choose(scores.row(row), routing)));
+    if let Some(watcher) = watcher {
+        watcher(&Vec::from_iter(choices.iter().map(|choice| choice.expert)));
+    }
     let mut order = Vec::from_iter(0..choices.len());
     order.sort_by_key(|&index| choices[index].expert);
     order.iter().enumerate().for_each(|(place, &index)| choices[index].place = place);
     let products = order.iter().map(|&index| (choices[index].expert, index / routing.chosen));
-    let routes = Routes::new(&Vec::from_iter(products));
-
-    let gated = (Some(stacked(&experts.gate)), stacked(&experts.up));
-    let out = expanded.reshape(choices.len(), experts.down.matrix.shape().1);
-    matmul.multiply_stacked(pool, (x.values(), &routes), gated, out);
-    let (down, out) = ((None, stacked(&experts.down)), results.reshape(choices.len(), hidden));
-    matmul.multiply_stacked(pool, (expanded.values(), &routes.onward()), down, out);
+    let stacks = [&experts.gate, &experts.up, &experts.down].map(stacked);
+    let (inputs, out) =
+        ((x.values(), &Vec::from_iter(products)[..]), results.reshape(order.len(), hidden));
+    matmul.multiply_experts(pool, inputs, stacks, out).map_err(BackendError::Weights)?;
 
     let rows = VALUES_PER_TASK.div_ceil(hidden);
     pool.for_each_chunk(sum.values_mut(), rows * hidden, |task, sums| {
+        let mut mixed = vec![0.0; hidden];
         for (row, sum) in (task * rows..).zip(sums.chunks_mut(hidden)) {
-            let mut mixed = vec![0.0; hidden];
             let routed = choices[row * routing.chosen..][..routing.chosen].iter();
             let routed = routed.map(|choice| (choice.weight, results.row(choice.place)));
             let gate = || sigmoid(scores.row(row)[routing.experts]);
@@ -86,7 +90,8 @@ pub(crate) fn add(
                     *mixed += weight * value;
                 });
             }
-            sum.iter_mut().zip(mixed).for_each(|(sum, mixed)| *sum += mixed);
+            sum.iter_mut().zip(&mut mixed).for_each(|(sum, mixed)| *sum += std::mem::take(mixed));
         }
     });
+    Ok(())
 }

@@ -1,11 +1,12 @@
 //! The backend's operations, each of which checks its shapes and queues launches.
 
 use blockdraft_backend::{
-    Activation, Addend, Backend, Convolution, DeltaNet, Heads, KvShape, Layout, Mask, Mix, Mixture,
-    NGramGate, Norm, Profile, Result, Rotation, Selector, Sparsity, StateShape, Usage,
+    Activation, Addend, Backend, Convolution, DeltaNet, Experts, Heads, KvShape, Layout, Mask, Mix,
+    Mixture, NGramGate, Norm, Profile, Residence, Result, Rotation, Routing, Selector, Sparsity,
+    StackSource, StateShape, Usage,
 };
 use blockdraft_kv::Move;
-use blockdraft_parallel::ThreadPool;
+use blockdraft_parallel::{Isa, ThreadPool};
 use blockdraft_quant::MatrixSource;
 use blockdraft_verify::{Lattice, Sampler, Shortlist, Step, Tree};
 use bytemuck::Zeroable;
@@ -19,6 +20,7 @@ use crate::cache::{Kv, MOST_HEAD_DIM};
 use crate::device::Device;
 use crate::error::unsupported;
 use crate::kernels::Kernel;
+use crate::lent::Host;
 use crate::matmul::Mode;
 use crate::matrix::Matrix;
 use crate::memory::{Memory, Purpose};
@@ -33,8 +35,9 @@ pub struct Cuda {
     pub(crate) scratch: Scratch,
     /// Tests lower it.
     pub(crate) most_partial_bytes: usize,
-    /// Repacks weights as they load.
-    pub(crate) loaders: ThreadPool,
+    /// Repacks weights as they load, and runs the experts that the card lacks.
+    pub(crate) pool: ThreadPool,
+    pub(crate) host: Host,
 }
 
 /// Memory whose contents last only for one operation.
@@ -89,13 +92,22 @@ impl Cuda {
     }
 
     fn on(device: Device) -> std::result::Result<Cuda, CudaError> {
-        let loaders = ThreadPool::new(ThreadPool::default_threads()).map_err(CudaError::Threads)?;
+        let pool = ThreadPool::new(ThreadPool::default_threads()).map_err(CudaError::Threads)?;
         Ok(Cuda {
             queue: Queue::new(device)?,
             scratch: Scratch::default(),
             most_partial_bytes: MOST_PARTIAL_BYTES,
-            loaders,
+            pool,
+            host: Host::new(Isa::best()),
         })
+    }
+
+    /// Sets what the host runs the experts with that the card has no [room](Residence) for. By default that is
+    /// its best instruction set and all of its cores. Neither changes a [portable](blockdraft_quant::Format::is_portable) one's bits.
+    pub fn with_host(mut self, isa: Isa, threads: usize) -> std::result::Result<Cuda, CudaError> {
+        self.pool = ThreadPool::new(threads).map_err(CudaError::Threads)?;
+        self.host.use_isa(isa);
+        Ok(self)
     }
 
     /// The card's name.
@@ -157,6 +169,18 @@ impl Backend for Cuda {
 
     fn matrix(&mut self, source: &dyn MatrixSource) -> Result<Matrix> {
         self.load_matrix(source)
+    }
+
+    fn experts(
+        &mut self,
+        routing: Routing,
+        sources: [StackSource; 3],
+        residence: Residence,
+    ) -> Result<Experts<Self>> {
+        match residence.on_card {
+            Some(slots) => self.lend(routing, sources, (slots, residence.in_memory)),
+            None => Experts::whole(self, routing, sources),
+        }
     }
 
     fn vector(&mut self, values: &[f32]) -> Result<Vector> {
@@ -328,6 +352,12 @@ impl Backend for Cuda {
 
     fn add_experts(&mut self, sum: &mut Buffer, mixture: Mixture<'_, Self>) -> Result<()> {
         self.add(sum, Addend::Experts(mixture), NormStart::zeroed())
+    }
+
+    fn run_experts(&mut self, out: &mut Buffer, mixture: Mixture<'_, Self>) -> Result<()> {
+        self.assert_owns(&[out]);
+        out.reshape(&self.queue.device, mixture.x.rows, mixture.x.columns)?;
+        self.launch_experts((out, false), mixture, NormStart::zeroed())
     }
 
     fn add_and_norm(

@@ -27,7 +27,7 @@ pub enum CudaError {
     MixedDrivers,
     #[error("the CUDA emulator cannot be used: {0}")]
     Emulator(String),
-    #[error("cannot start threads to load weights: {0}")]
+    #[error("cannot start threads: {0}")]
     Threads(std::io::Error),
     #[error(
         "an earlier CUDA failure dropped the work that was queued for this pass; prepare it again"

@@ -7,6 +7,7 @@ use crate::args::*;
 use crate::buffer::Buffer;
 use crate::error::unsupported;
 use crate::kernels::Kernel;
+use crate::lent::Lent;
 use crate::matmul::{Batches, Mode};
 use crate::memory::Memory;
 use crate::pack::TILE;
@@ -51,14 +52,26 @@ impl Cuda {
         let (width, hidden) = (experts.down.matrix.inputs, x.columns);
         let outputs = [&experts.gate, &experts.up, &experts.down].map(|own| own.matrix.outputs);
         assert_eq!(outputs, [width, width, hidden].map(|own| count * own), "the stacks' rows");
+        assert_eq!(
+            [experts.gate.matrix.inputs, experts.up.matrix.inputs],
+            [hidden; 2],
+            "their columns"
+        );
         assert!((1..=count).contains(&chosen), "{chosen} of {count} experts");
         assert!(width.is_multiple_of(TILE) && hidden.is_multiple_of(TILE), "whole tiles");
         assert_eq!(scores.shape(), (x.rows, count + usize::from(shared.is_some())), "the scores");
         assert!(shared.into_iter().chain([&*sum]).all(|own| own.shape() == x.shape()), "results");
 
         let mut scratch = std::mem::take(&mut self.scratch.experts);
-        let (routing, batches) = self.deal(&mut scratch, experts, x, scores)?;
-        let results = self.multiply_batches(&mut scratch, experts, batches)?;
+        let (routing, batches) = self.route(&mut scratch, experts, scores)?;
+        let mut multiply = |cuda: &mut Cuda, homes| {
+            cuda.multiply_batches(&mut scratch, (experts, x), routing, Batches { homes, ..batches })
+        };
+        let [homes, lent] = match Lent::of(experts) {
+            Some(lent) => self.share_with_host(lent, (x, routing), multiply)?,
+            None => multiply(self, [0; 2]).map(|()| [0; 2])?,
+        };
+        let results = scratch.dealt.view().values;
         self.scratch.experts = scratch;
         let shared = shared.map_or(0, Buffer::address);
         let args = MixArgs {
@@ -66,6 +79,8 @@ impl Cuda {
             sum: sum.modify(),
             results,
             shared,
+            homes,
+            lent,
             next,
             adds: adds.into(),
             unused: 0,
@@ -73,24 +88,27 @@ impl Cuda {
         self.queue.launch(Kernel::new("experts", "mix_rows"), Grid::over_rows(x.rows, hidden), args)
     }
 
-    /// Routes the rows, and copies each into its experts' batches.
-    fn deal(
+    /// Chooses each row's experts, and its places in their batches.
+    fn route(
         &mut self,
         scratch: &mut Scratch,
         experts: &Experts<Self>,
-        x: &Buffer,
         scores: &Buffer,
     ) -> Result<(Routing, Batches)> {
         let (device, count, chosen) =
             (&self.queue.device, experts.routing.experts, experts.routing.chosen);
-        let choices = x.rows * chosen;
+        let choices = scores.rows * chosen;
         let (batch_rows, batch_count) = batches_for(choices, count);
-        let out = scratch.dealt.reshape_rounded(device, batch_count * batch_rows, x.columns)?;
+        scratch.dealt.reshape_rounded(
+            device,
+            batch_count * batch_rows,
+            experts.gate.matrix.inputs,
+        )?;
         let table = scratch.batches.reserve(device, batch_count * size_of::<ExpertBatch>())?;
         let routing = Routing {
             scores: scores.address(),
             choices: scratch.choices.reserve(device, choices * size_of::<Choice>())?,
-            rows: x.rows as i32,
+            rows: scores.rows as i32,
             score_columns: scores.columns as i32,
             experts: count as i32,
             chosen: chosen as i32,
@@ -103,25 +121,32 @@ impl Cuda {
             renormalises: experts.routing.renormalises.into(),
             unused: 0,
         };
-        let grid = Grid::new([x.rows.min(1), 1], (32 * x.rows).min(ROUTE_THREADS as usize));
+        let grid =
+            Grid::new([scores.rows.min(1), 1], (32 * scores.rows).min(ROUTE_THREADS as usize));
         let grid = Grid { shared_bytes: 4 * count, ..grid };
         self.queue.launch(Kernel::new("experts", "route_rows"), grid, args)?;
-        let args = DealArgs { routing, out, x: x.view().values, norm: x.norm_end() };
-        let grid = Grid::over_rows(choices, x.columns);
-        self.queue.launch(Kernel::new("experts", "deal_rows"), grid, args)?;
-        Ok((routing, Batches { table, rows: batch_rows, chosen, scales: [0; 2] }))
+        Ok((routing, Batches { table, rows: batch_rows, chosen, scales: [0; 2], homes: [0; 2] }))
     }
 
-    /// Takes each batch through its expert, and returns the address of the results.
+    /// Copies each row to the places of its choices, and finishes its norm.
+    pub(crate) fn deal(&mut self, out: Rows, x: &Buffer, routing: Routing) -> Result<()> {
+        let args = DealArgs { routing, out, x: x.view().values, norm: x.norm_end() };
+        let grid = Grid::over_rows(x.rows * routing.chosen as usize, x.columns);
+        self.queue.launch(Kernel::new("experts", "deal_rows"), grid, args)
+    }
+
+    /// Takes each batch through its expert, and leaves the results in `dealt`.
     fn multiply_batches(
         &mut self,
         Scratch { dealt, expanded, .. }: &mut Scratch,
-        Experts { routing, gate, up, down, .. }: &Experts<Self>,
+        (Experts { gate, up, down, .. }, x): (&Experts<Self>, &Buffer),
+        routing: Routing,
         batches: Batches,
-    ) -> Result<u64> {
+    ) -> Result<()> {
+        self.deal(dealt.view(), x, routing)?;
         let ((rows, hidden), width) = (dealt.shape(), down.matrix.inputs);
         let scaled = |stacks: [&Stack<Self>; 2]| {
-            let scales = stacks.map(|stack| stack.scales.address(routing.experts));
+            let scales = stacks.map(|stack| stack.scales.address(routing.experts as usize));
             Some(Batches { scales, ..batches })
         };
         let out = expanded.reshape_rounded(&self.queue.device, rows, width)?;
@@ -139,8 +164,7 @@ impl Cuda {
             self.scratch.pair = [gates, ups];
         }
         let results = dealt.modify().values;
-        self.multiply(expanded, &[(&down.matrix, results, hidden)], Mode::Set, scaled([down; 2]))?;
-        Ok(results)
+        self.multiply(expanded, &[(&down.matrix, results, hidden)], Mode::Set, scaled([down; 2]))
     }
 }
 

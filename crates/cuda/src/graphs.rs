@@ -8,8 +8,8 @@ use crate::device::Device;
 use crate::launch::{Graph, Launch, capture, replay, start};
 use crate::{Cuda, CudaError};
 
-/// Lists that are remembered. A step has a few for each width.
-const MOST_LISTS: usize = 256;
+/// Lists that are remembered. A step has a few for each width, and two more for each layer that is lent.
+const MOST_LISTS: usize = 2048;
 /// A graph gives way to another only after this many runs without a use. Building one costs more than
 /// launching its list, so lists that take turns must not keep evicting each other.
 const STALE_RUNS: u64 = 64;
@@ -40,8 +40,8 @@ impl Graphs {
         Graphs { device: device.clone(), lists: Vec::new(), runs: 0, replays: 0 }
     }
 
-    /// Runs `launches` to their end.
-    pub(crate) fn run(&mut self, launches: &[Launch]) -> Result<(), CudaError> {
+    /// Starts `launches`, which must have ended before it is dropped.
+    pub(crate) fn start(&mut self, launches: &[Launch]) -> Result<(), CudaError> {
         self.device.bind()?;
         self.runs += 1;
         let same =
@@ -70,7 +70,7 @@ impl Graphs {
             self.lists.remove(0);
         }
         self.lists.push(List { last_run: self.runs, ..list });
-        started.and(self.device.synchronize())
+        started
     }
 
     /// Drops stale graphs, oldest first, and returns whether one of `launches` launches then fits.

@@ -23,7 +23,7 @@ pub(crate) struct Launch {
     pub(crate) shared_bytes: u32,
     /// 1 if it must not start until everything before it has ended.
     pub(crate) is_fenced: u32,
-    pub(crate) args: [u64; 33],
+    pub(crate) args: [u64; 34],
 }
 
 pub(crate) struct Graph(sys::CUgraphExec);

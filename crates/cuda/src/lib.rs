@@ -23,6 +23,7 @@ mod graphs;
 mod indexer;
 mod kernels;
 mod launch;
+mod lent;
 mod matmul;
 mod matrix;
 mod memory;

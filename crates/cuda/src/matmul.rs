@@ -29,6 +29,10 @@ const KERNELS: [&str; 4] = ["matmul_8", "matmul_16", "matmul_32", "matmul_64"];
 /// Those that have the last of them.
 const WIDE_FORMATS: [Format; 4] = [Format::Q4_K, Format::Q5_K, Format::Q6_K, Format::IQ4_XS];
 
+/// For experts in `FORMATS_WITH_MINS`, likewise.
+const IN_ORDER_KERNELS: [&str; 3] = ["in_order_8", "in_order_16", "in_order_32"];
+const FORMATS_WITH_MINS: [Format; 4] = [Format::Q4_1, Format::Q5_1, Format::Q4_K, Format::Q5_K];
+
 /// A matrix, the address of its output, and the number of its outputs to compute.
 pub(crate) type Product<'a> = (&'a Matrix, u64, usize);
 
@@ -58,6 +62,8 @@ pub(crate) struct Batches {
     pub(crate) chosen: usize,
     /// The address of each stack's scales.
     pub(crate) scales: [u64; 2],
+    /// For stacks that are lent: the address of each expert's home, and the one that homes count from.
+    pub(crate) homes: [u64; 2],
 }
 
 fn tiles_of(products: &[Product<'_>]) -> usize {
@@ -86,7 +92,7 @@ impl Plan {
         all_tiles: usize,
         steps: usize,
         rows: usize,
-        gated: bool,
+        [gated, may_split]: [bool; 2],
     ) -> Plan {
         let blocks_on_busiest = |tiles| all_tiles.div_ceil(tiles).div_ceil(card.multiprocessors);
         let choices: &[usize] = if gated { &[4] } else { &[4, 3, 6, 5] };
@@ -103,7 +109,8 @@ impl Plan {
 
         let resident = blocks_on_busiest(tiles);
         let with_splits = |splits| Plan { groups: 4, tiles, splits, teams: splits, stages: 2 };
-        let most_splits = (BUSY_WARPS / (tiles * resident)).clamp(1, steps.min(4));
+        let most_splits =
+            (BUSY_WARPS / (tiles * resident)).clamp(1, if may_split { steps.min(4) } else { 1 });
         let fitting = (1..=most_splits).rev().map(with_splits).find(|plan| fits(plan, 1));
         let plan = Plan { groups: groups_per_block(rows), ..fitting.unwrap_or(with_splits(1)) };
         let better = match rows {
@@ -192,13 +199,16 @@ impl Cuda {
         let (packing, steps, is_gated) =
             (first.packing, first.steps(), matches!(mode, Mode::Gate(_)));
         let (device, rows) = (&self.queue.device, batches.map_or(x.rows, |batches| batches.rows));
-        let plan = Plan::new(&device.card, packing, all_tiles, steps, rows, is_gated);
+        // The host adds up an expert's inputs in one run.
+        let plan =
+            Plan::new(&device.card, packing, all_tiles, steps, rows, [is_gated, batches.is_none()]);
+        let [homes, origin] = batches.map_or([0; 2], |batches| batches.homes);
 
         let mut blocks = 0;
         args.parts.iter_mut().for_each(|part| part.first_block = i32::MAX);
         for (part, &(matrix, out, outputs)) in args.parts.iter_mut().zip(matrices) {
             *part = MatmulPart {
-                weights: matrix.records.address(),
+                weights: matrix.address(origin),
                 out,
                 outputs: outputs as i32,
                 first_block: blocks as i32,
@@ -226,6 +236,7 @@ impl Cuda {
             norm: x.norm_end(),
             batches: batches.map_or(0, |batches| batches.table),
             expert_scales: batches.map_or([0; 2], |batches| batches.scales),
+            homes,
             groups: groups(x.rows) as i32,
             rows: x.rows as i32,
             steps: steps as i32,
@@ -239,7 +250,9 @@ impl Cuda {
             threads: [32, plan.tiles, plan.teams],
             shared_bytes: plan.shared_bytes(packing),
         };
-        let name = KERNELS[plan.groups.ilog2() as usize];
+        let is_in_order = batches.is_some() && FORMATS_WITH_MINS.contains(&packing.format);
+        let name = if is_in_order { &IN_ORDER_KERNELS[..] } else { &KERNELS }
+            [plan.groups.ilog2() as usize];
         self.queue.launch(Kernel::for_format(name, packing.format), grid, args)
     }
 
@@ -274,7 +287,7 @@ mod tests {
                     (1..2500).step_by(7).flat_map(|tiles| [(tiles, false), (tiles, true)])
                 {
                     let plans = [1, 9, 17, 100, 512]
-                        .map(|rows| Plan::new(&card, packing, tiles, 20, rows, gated));
+                        .map(|rows| Plan::new(&card, packing, tiles, 20, rows, [gated, true]));
                     for plan in plans {
                         let sums = plan.teams * plan.rows() * (plan.tiles * TILE + 4) * 4;
                         assert!(sums <= plan.ring_bytes(packing), "{plan:?}");

@@ -11,6 +11,7 @@ use crate::buffer::Buffer;
 use crate::device::Device;
 use crate::error::unsupported;
 use crate::kernels::Kernel;
+use crate::lent::Lent;
 use crate::memory::{Memory, Purpose};
 use crate::ownership::Resident;
 use crate::pack::{Packing, TILE};
@@ -23,7 +24,10 @@ const MOST_SIDE: usize = 1 << 24;
 
 /// Weights in the kernels' layout.
 pub struct Matrix {
+    /// Empty if it is `lent`.
     pub(crate) records: Memory,
+    /// For a stack that the host holds: its layer's experts, and its number among their three stacks.
+    pub(crate) lent: Option<(Arc<Lent>, usize)>,
     pub(crate) codebook: Memory,
     pub(crate) packing: Packing,
     pub(crate) scale: f32,
@@ -33,11 +37,23 @@ pub struct Matrix {
 
 impl Resident for Matrix {
     fn is_on(&self, device: &Arc<Device>) -> bool {
-        self.records.is_on(device)
+        self.lent.is_none() && self.records.is_on(device)
     }
 }
 
 impl Matrix {
+    /// `origin` is the address that the homes of lent experts count from.
+    pub(crate) fn address(&self, origin: u64) -> u64 {
+        match &self.lent {
+            Some((lent, stack)) => origin + lent.offset_of(*stack) as u64,
+            None => self.records.address(),
+        }
+    }
+
+    pub(crate) fn tile_bytes(&self) -> usize {
+        self.steps() * self.packing.record_bytes()
+    }
+
     pub(crate) fn steps(&self) -> usize {
         self.inputs.div_ceil(self.packing.step())
     }
@@ -48,7 +64,8 @@ impl Matrix {
 }
 
 impl Cuda {
-    pub(crate) fn load_matrix(&mut self, source: &dyn MatrixSource) -> Result<Matrix> {
+    /// All of a matrix but its records.
+    pub(crate) fn describe_matrix(&mut self, source: &dyn MatrixSource) -> Result<Matrix> {
         let (packing, (outputs, inputs)) = (Packing::of(source.format())?, source.shape());
         assert!(outputs > 0 && inputs > 0, "a matrix cannot be empty");
         if outputs > MOST_SIDE {
@@ -57,28 +74,27 @@ impl Cuda {
         if inputs > MOST_SIDE {
             return Err(unsupported(format!("a matrix of {inputs} columns")));
         }
-        let row_bytes = packing.format.bytes_for(inputs);
-        let tile_bytes = inputs.div_ceil(packing.step()) * packing.record_bytes();
-        let (tiles, run_tiles) = (outputs.div_ceil(TILE), RUN_BYTES.div_ceil(tile_bytes));
         self.queue.finish()?;
-        let mut records = Memory::new(&self.queue.device, tiles * tile_bytes, Purpose::Weights)?;
         let mut codebook =
             Memory::new(&self.queue.device, packing.codebook_bytes(), Purpose::Weights)?;
         codebook.write(0, &packing.codebook())?;
+        let (records, scale) = (Memory::default(), source.scale());
+        Ok(Matrix { records, lent: None, codebook, packing, scale, outputs, inputs })
+    }
+
+    pub(crate) fn load_matrix(&mut self, source: &dyn MatrixSource) -> Result<Matrix> {
+        let mut matrix = self.describe_matrix(source)?;
+        let (Matrix { packing, outputs, inputs, .. }, tile_bytes) = (&matrix, matrix.tile_bytes());
+        let (packing, outputs, row_bytes) = (*packing, *outputs, packing.format.bytes_for(*inputs));
+        let (tiles, run_tiles) = (outputs.div_ceil(TILE), RUN_BYTES.div_ceil(tile_bytes));
+        matrix.records = Memory::new(&self.queue.device, tiles * tile_bytes, Purpose::Weights)?;
         if self.queue.device.is_dry() {
-            return Ok(Matrix {
-                records,
-                codebook,
-                packing,
-                scale: source.scale(),
-                outputs,
-                inputs,
-            });
+            return Ok(matrix);
         }
         let mut run = vec![0; run_tiles.min(tiles) * tile_bytes];
         for first in (0..tiles).step_by(run_tiles) {
             let run = &mut run[..run_tiles.min(tiles - first) * tile_bytes];
-            self.loaders.for_each_chunk(run, tile_bytes, |index, tile| {
+            self.pool.for_each_chunk(run, tile_bytes, |index, tile| {
                 let rows = (first + index) * TILE..outputs.min((first + index + 1) * TILE);
                 let mut encoded = vec![0; rows.len() * row_bytes];
                 source.read(rows, &mut encoded);
@@ -87,9 +103,9 @@ impl Cuda {
                     packing.pack_row(row, output, tile);
                 }
             });
-            records.write(first * tile_bytes, run)?;
+            matrix.records.write(first * tile_bytes, run)?;
         }
-        Ok(Matrix { records, codebook, packing, scale: source.scale(), outputs, inputs })
+        Ok(matrix)
     }
 
     /// Sets `out` to the `rows` rows of `table` that `ids` numbers, with `id_stride` words between them.

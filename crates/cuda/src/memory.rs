@@ -1,8 +1,9 @@
 //! Memory on the card, and host memory that kernels can reach.
 
+use std::ptr::null_mut;
 use std::sync::Arc;
 
-use blockdraft_backend::{BackendError, Result};
+use blockdraft_backend::{BackendError, Result, Usage};
 use bytemuck::Pod;
 use cudarc::driver::{DriverError, result, sys};
 
@@ -18,6 +19,7 @@ const DRY_ADDRESS: u64 = 1 << 40;
 #[derive(Clone, Copy, Default)]
 pub(crate) enum Purpose {
     Weights,
+    Experts,
     Cache,
     State,
     #[default]
@@ -26,7 +28,8 @@ pub(crate) enum Purpose {
 
 impl Purpose {
     fn name(self) -> &'static str {
-        ["the weights", "the KV cache", "recurrent state", "scratch"][self as usize]
+        ["the weights", "the expert cache", "the KV cache", "recurrent state", "scratch"]
+            [self as usize]
     }
 }
 
@@ -80,7 +83,8 @@ impl Memory {
 
     fn count(&self, device: &Device, change: fn(&mut usize, usize)) {
         let usage = &mut *device.usage();
-        let totals = [&mut usage.weights, &mut usage.cache, &mut usage.state, &mut usage.scratch];
+        let Usage { weights, experts, cache, state, scratch, .. } = usage;
+        let totals = [weights, experts, cache, state, scratch];
         change(totals[self.purpose as usize], self.len);
         if 2 * self.len >= DRIVER_PAGE {
             change(&mut usage.rounding, self.len.next_multiple_of(DRIVER_PAGE) - self.len);
@@ -95,6 +99,10 @@ impl Memory {
 
     pub(crate) fn address(&self) -> u64 {
         self.address
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
     }
 
     /// Makes room for `len` bytes and returns their address. Growing loses the contents. It rounds
@@ -136,6 +144,53 @@ impl Memory {
         Ok(started.to("copy to the card").and(device.synchronize())?)
     }
 
+    /// Starts to copy rows of `row_bytes` from the host to `offset`, where they lie `pitch` bytes apart. That is
+    /// ahead of any queued launch.
+    ///
+    /// # Safety
+    /// `rows` must stay as they are until the device has been synchronized.
+    pub(crate) unsafe fn start_writing(
+        &self,
+        (offset, pitch): (usize, usize),
+        (rows, row_bytes): (&[u8], usize),
+    ) -> Result<()> {
+        let count = rows.len() / row_bytes;
+        assert!(
+            row_bytes <= pitch && offset + count * pitch <= self.len,
+            "a write past {} bytes",
+            self.len
+        );
+        let Some(device) = self.on_card() else { return Ok(()) };
+        device.bind()?;
+        let to = self.address + offset as u64;
+        let pitched = sys::CUDA_MEMCPY2D {
+            srcXInBytes: 0,
+            srcY: 0,
+            srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_HOST,
+            srcHost: rows.as_ptr().cast(),
+            srcDevice: 0,
+            srcArray: null_mut(),
+            srcPitch: row_bytes,
+            dstXInBytes: 0,
+            dstY: 0,
+            dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
+            dstHost: null_mut(),
+            dstDevice: to,
+            dstArray: null_mut(),
+            dstPitch: pitch,
+            WidthInBytes: row_bytes,
+            Height: count,
+        };
+        // SAFETY: the range was checked, and the caller keeps `rows`.
+        let started = unsafe {
+            match row_bytes == pitch {
+                true => result::memcpy_htod_async(to, rows, device.stream),
+                false => sys::cuMemcpy2DAsync_v2(&pitched, device.stream).result(),
+            }
+        };
+        Ok(started.to("copy to the card")?)
+    }
+
     /// Copies to the host at once, ahead of any queued launch.
     pub(crate) fn read<T: Pod>(&self, first: usize, count: usize) -> Result<Vec<T>> {
         let end = first.saturating_add(count).saturating_mul(size_of::<T>());
@@ -164,7 +219,7 @@ impl Drop for Memory {
 }
 
 /// Page-locked host memory with an address on the card. Its owner touches it only while no launch
-/// is running, and drops it only while none that names it is queued.
+/// that names it is running, and drops it only while none is queued.
 pub(crate) struct Mapped {
     device: Arc<Device>,
     host: *mut u8,
@@ -217,7 +272,7 @@ impl Mapped {
     }
 
     pub(crate) fn bytes(&mut self) -> &mut [u8] {
-        // SAFETY: the allocation is initialised, and no kernel runs while its owner can call this.
+        // SAFETY: the allocation is initialised, and no kernel that names it runs while its owner calls this.
         unsafe { std::slice::from_raw_parts_mut(self.host, self.len) }
     }
 }

@@ -33,7 +33,8 @@ impl Resident for Norm<Cuda> {
 
 impl Resident for Stack<Cuda> {
     fn is_on(&self, device: &Arc<Device>) -> bool {
-        self.matrix.is_on(device) && self.scales.is_on(device)
+        let lent = self.matrix.lent.as_ref().map(|(lent, _)| &**lent);
+        self.matrix.records.is_on(device) && lent.is_on(device) && self.scales.is_on(device)
     }
 }
 

@@ -53,6 +53,8 @@ pub(crate) struct Queue {
     pub(crate) device: Arc<Device>,
     launches: Vec<Launch>,
     names: Vec<&'static str>,
+    /// The launches before this one are a list of their own.
+    cut: usize,
     uploads: Mapped,
     uploaded: usize,
     results: Mapped,
@@ -70,6 +72,7 @@ impl Queue {
             kernels: Kernels::new(&device),
             launches: Vec::new(),
             names: Vec::new(),
+            cut: 0,
             uploads: Mapped::new(&device, MAPPED_BYTES)?,
             uploaded: 0,
             results: Mapped::new(&device, MAPPED_BYTES)?,
@@ -102,14 +105,18 @@ impl Queue {
         Ok(())
     }
 
+    /// What an uploaded table takes. It is rounded up coarsely, so that it can grow for long under one graph.
+    pub(crate) fn room_for(bytes: usize) -> usize {
+        bytes.next_power_of_two().max(1024)
+    }
+
     /// Makes room for `parts` in `to`, queues a copy of them, and returns the address of each.
     pub(crate) fn upload<const N: usize>(
         &mut self,
         to: &mut Memory,
         parts: [&[u8]; N],
     ) -> Result<[u64; N]> {
-        // Sizes are rounded up coarsely, so that a table can grow for long under the same graph.
-        let sizes = parts.map(|part| part.len().next_power_of_two().max(1024));
+        let sizes = parts.map(|part| Self::room_for(part.len()));
         let bytes = sizes.iter().sum();
         if self.uploaded + bytes > self.uploads.bytes().len() {
             self.finish()?;
@@ -161,15 +168,37 @@ impl Queue {
         Ok(bytemuck::cast_slice(&self.results.bytes()[..4 * words]))
     }
 
+    /// Keeps the launches so far, which differ from step to step, out of the graph of those that follow.
+    pub(crate) fn cut(&mut self) {
+        self.cut = self.launches.len();
+    }
+
     /// Runs everything that is queued, and waits for it.
     pub(crate) fn finish(&mut self) -> Result<()> {
-        let ran = match &mut self.profile {
+        self.finish_beside(|| ())
+    }
+
+    /// The same, and the host does some `work` while the card runs.
+    pub(crate) fn finish_beside<T>(&mut self, work: impl FnOnce() -> T) -> Result<T> {
+        let started = match &mut self.profile {
             _ if self.launches.is_empty() => self.device.bind(),
-            None => self.graphs.run(&self.launches),
+            None => {
+                let lists: [_; 2] = self.launches.split_at(self.cut).into();
+                let mut lists = lists.into_iter().filter(|list| !list.is_empty());
+                lists.try_for_each(|list| self.graphs.start(list))
+            }
             Some(profile) => time_each(&self.device, &self.launches).map(|times| {
                 self.names.iter().zip(times).for_each(|(name, time)| profile.add(name, time));
             }),
         };
+        let ran = started.and_then(|()| {
+            let done = work();
+            if self.launches.is_empty() {
+                Ok(done)
+            } else {
+                self.device.synchronize().map(|()| done)
+            }
+        });
         if ran.is_err() {
             self.failures += 1;
             // The launches before the one that failed may still be using memory that is freed below.
@@ -178,7 +207,7 @@ impl Queue {
         self.launched += self.launches.len() as u64;
         self.launches.clear();
         self.names.clear();
-        self.uploaded = 0;
+        (self.uploaded, self.cut) = (0, 0);
         self.device.free_dropped();
         Ok(ran?)
     }

@@ -1,7 +1,6 @@
 //! The launches of cuda/streams.cu.
 
 use blockdraft_backend::{Addend, Backend, KvFormat, Mix, NGramGate, Norm, Result};
-use bytemuck::Zeroable;
 
 use crate::Cuda;
 use crate::args::*;
@@ -62,10 +61,7 @@ impl Cuda {
             Addend::Rows(x) => self.copy_columns(&mut branch, x, 0, 1)?,
             Addend::Product(x, matrix) => self.project(x, &mut [(matrix, &mut branch)])?,
             Addend::Normed(x, norm) => self.rms_norm(&mut branch, x, norm)?,
-            Addend::Experts(mixture) => {
-                branch.reshape(&self.queue.device, mixture.x.rows, mixture.x.columns)?;
-                self.launch_experts((&mut branch, false), mixture, NormStart::zeroed())?;
-            }
+            Addend::Experts(mixture) => self.run_experts(&mut branch, mixture)?,
         }
         sum.modify();
         self.launch_stream_norms(out, (sum, weights.columns), Some([&branch, weights]), norm)?;

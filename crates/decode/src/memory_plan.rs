@@ -9,6 +9,8 @@ pub(crate) struct WeightBytes {
     pub(crate) drafter: usize,
     /// Those of the target that a pass of one row reads.
     pub(crate) row: usize,
+    /// Those that the host reads in such a pass, in place of a card.
+    pub(crate) lent_row: usize,
 }
 
 /// Memory that no backend counts: the driver's on a card, or the program's own on the CPU.
@@ -48,6 +50,7 @@ impl MemoryPlan {
         vec![
             ("weights", self.weights.target),
             ("drafter", self.weights.drafter),
+            ("expert_cache", usage.experts),
             ("vision", self.vision),
             ("kv", usage.cache + (self.slope() * context.saturating_sub(len) as f64) as usize),
             ("recurrent_state", usage.state),

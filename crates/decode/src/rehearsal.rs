@@ -64,16 +64,23 @@ impl Rehearsal {
     pub(crate) fn plan_each(mut self, budgets: &[(usize, Overhead)]) -> Result<Vec<MemoryPlan>> {
         let away = self.passes.placement().sites().map(|site| {
             let target = site.usage().map_or(0, |usage| usage.weights);
-            (WeightBytes { target, drafter: 0, row: site.row_bytes() }, 0)
+            (WeightBytes { target, row: site.row_bytes(), ..WeightBytes::default() }, 0)
         });
         let loaded = [(self.passes.weights(), self.vision_bytes)].into_iter().chain(away);
         let mut plans =
             Vec::from_iter(loaded.zip(budgets).map(|((weights, vision), &(_, overhead))| {
                 MemoryPlan { weights, vision, overhead, usage: Vec::new() }
             }));
+        // Cards hold some of the host's memory only if the host is the last device.
+        let held_on_host = |held: &[Usage]| held.iter().map(|usage| usage.host).sum::<usize>();
+        let lent = held_on_host(&Vec::from_iter(held_by_each(&*self.passes).into_iter().flatten()));
+        let (lent_row, last) = (plans[0].weights.lent_row, plans.len() - 1);
+        plans[last].weights.target += lent;
+        plans[last].weights.row += lent_row;
         // This far on, the cache grows evenly, and scratch hardly at all.
         let far_enough = self.tokens.max(4096).saturating_mul(2);
-        self.workload.fill(&mut *self.passes, self.tokens, |len, held| {
+        self.workload.fill(&mut *self.passes, self.tokens, |len, mut held| {
+            held[last].scratch += held_on_host(&held) - lent;
             plans.iter_mut().zip(held).for_each(|(plan, held)| plan.usage.push((len, held)));
             let is_full =
                 plans.iter().zip(budgets).any(|(plan, own)| plan.total_bytes(len) > own.0);

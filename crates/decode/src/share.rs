@@ -11,8 +11,12 @@ pub struct Share {
     pub card: Option<usize>,
     /// The target's layers that it runs.
     pub layers: usize,
-    /// The further layers whose routed experts it runs.
-    pub expert_layers: usize,
+    /// The further layers whose routed experts it holds, or in a dense model their feed-forwards.
+    pub lent_layers: usize,
+    /// The routed experts of a layer, unless one device has the whole model.
+    pub experts: usize,
+    /// How many of those it keeps in memory, if it reads the others from the file as they are needed.
+    pub experts_in_memory: Option<usize>,
     /// The bytes that it may use.
     pub budget: usize,
     /// Those that it would.
@@ -29,11 +33,16 @@ impl Share {
 impl fmt::Display for Share {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let layers = |count| format!("{count} layer{}", if count == 1 { "" } else { "s" });
-        let own = match (self.layers, self.expert_layers) {
+        let lent = if self.experts > 0 { "experts" } else { "feed-forwards" };
+        let own = match (self.layers, self.lent_layers) {
             (own, 0) => layers(own),
-            (0, others) => format!("the experts of {}", layers(others)),
-            (own, others) => format!("{} and the experts of {others} more", layers(own)),
+            (0, others) => format!("the {lent} of {}", layers(others)),
+            (own, others) => format!("{} and the {lent} of {others} more", layers(own)),
         };
-        write!(f, "{} has {own}", self.name())
+        write!(f, "{} has {own}", self.name())?;
+        self.experts_in_memory.map_or(Ok(()), |kept| {
+            let all = self.experts;
+            write!(f, ", with room for {kept} of each one's {all} experts; reading the others from the file is slow")
+        })
     }
 }

@@ -7,6 +7,7 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::OnceLock;
+use std::time::SystemTime;
 
 use serde_json::Value;
 
@@ -29,7 +30,8 @@ pub(crate) struct File {
 }
 
 enum Contents {
-    OnDisk(std::fs::File),
+    /// With the time of its last change, as it was opened.
+    OnDisk(std::fs::File, Option<SystemTime>),
     Static(&'static [u8]),
 }
 
@@ -41,10 +43,11 @@ impl File {
             return Err(invalid(name, "it is not a regular file"));
         }
         let file = std::fs::File::open(path).map_err(unreadable(path))?;
-        let len = file.metadata().map_err(unreadable(path))?.len();
+        let metadata = file.metadata().map_err(unreadable(path))?;
+        let len = metadata.len();
         let len = usize::try_from(len)
             .map_err(|_| invalid(&name, format!("{len} bytes is too large for this system")))?;
-        File::new(name, len, Contents::OnDisk(file))
+        File::new(name, len, Contents::OnDisk(file, metadata.modified().ok()))
     }
 
     pub(crate) fn from_static(name: &str, bytes: &'static [u8]) -> Result<File> {
@@ -61,22 +64,33 @@ impl File {
     pub(crate) fn read_at(&self, start: usize, out: &mut [u8]) -> Result<()> {
         match &self.contents {
             Contents::Static(bytes) => out.copy_from_slice(&bytes[start..][..out.len()]),
-            Contents::OnDisk(file) => read_exact_at(file, start as u64, out).map_err(|cause| {
-                let file = self.name.clone();
-                match cause.kind() {
-                    ErrorKind::UnexpectedEof => FormatError::Shrunk { file, had: self.len },
-                    _ => FormatError::Io { file, cause },
-                }
-            })?,
+            Contents::OnDisk(file, _) => {
+                read_exact_at(file, start as u64, out).map_err(|cause| {
+                    let file = self.name.clone();
+                    match cause.kind() {
+                        ErrorKind::UnexpectedEof => FormatError::Shrunk { file, had: self.len },
+                        _ => FormatError::Io { file, cause },
+                    }
+                })?
+            }
         }
         Ok(())
+    }
+
+    /// Weights that are read long after loading must still be those of the rest.
+    pub(crate) fn check_unchanged(&self) -> Result<()> {
+        let Contents::OnDisk(file, opened) = &self.contents else { return Ok(()) };
+        if file.metadata().map_err(unreadable(Path::new(&self.name)))?.modified().ok() == *opened {
+            return Ok(());
+        }
+        Err(invalid(&self.name, "it has been written to since it was opened; load the model again"))
     }
 
     /// Asks the system to start reading some bytes, if it takes such hints.
     #[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
     pub(crate) fn prefetch(&self, start: usize, len: usize) {
         #[cfg(target_os = "linux")]
-        if let Contents::OnDisk(file) = &self.contents {
+        if let Contents::OnDisk(file, _) = &self.contents {
             use rustix::fs::{Advice, fadvise};
             let _hint = fadvise(file, start as u64, (len as u64).try_into().ok(), Advice::WillNeed);
         }

@@ -7,31 +7,32 @@ use blockdraft_quant::Format;
 use crate::error::Result;
 use crate::finite::is_finite;
 use crate::scaled::{self, NVFP4_GROUP, Tiles};
+use crate::tensor::OwnedTensor;
 use crate::{Checkpoint, FormatError, Tensor, Zeros};
 
 /// The most rows that one read fetches, which bounds the memory that converting them takes.
 const ROWS_PER_READ: usize = 32;
 
-/// A view of one matrix, which gives its rows in a format that has kernels.
-pub struct Matrix<'a> {
-    weights: Tensor<'a>,
-    scale_tensors: Vec<Tensor<'a>>,
+/// One matrix, which gives its rows in a format that has kernels. It may outlive its checkpoint.
+pub struct Matrix {
+    weights: OwnedTensor,
+    scale_tensors: Vec<OwnedTensor>,
     shape: [usize; 2],
-    encoding: Encoding<'a>,
+    encoding: Encoding,
     /// One for each matrix of a stack.
     scales: Vec<f32>,
 }
 
-enum Encoding<'a> {
+enum Encoding {
     Plain(Format),
     Fp8(&'static [f32; 256], Tiles),
     /// Pairs of codes, with these scales.
-    Nvfp4(Tensor<'a>),
+    Nvfp4(OwnedTensor),
 }
 
 impl Checkpoint {
     /// The matrix whose weights are the tensor called `name`.
-    pub fn matrix(&self, name: &str) -> Result<Matrix<'_>> {
+    pub fn matrix(&self, name: &str) -> Result<Matrix> {
         let weights = self.tensor(name)?;
         match *weights.shape() {
             [rows, columns] if rows.min(columns) > 0 => self.with_scales(name, 1, [rows, columns]),
@@ -40,7 +41,7 @@ impl Checkpoint {
     }
 
     /// The matrices that a tensor of three dimensions holds, as one with the rows of each in turn.
-    pub fn stack(&self, name: &str) -> Result<Matrix<'_>> {
+    pub fn stack(&self, name: &str) -> Result<Matrix> {
         let weights = self.tensor(name)?;
         match *weights.shape() {
             [count, rows, columns] if count.min(rows).min(columns) > 0 => {
@@ -53,7 +54,7 @@ impl Checkpoint {
         }
     }
 
-    fn with_scales(&self, name: &str, count: usize, mut shape: [usize; 2]) -> Result<Matrix<'_>> {
+    fn with_scales(&self, name: &str, count: usize, mut shape: [usize; 2]) -> Result<Matrix> {
         let weights = self.tensor(name)?;
         let beside =
             |ending: &str| self.tensor(&format!("{}.{ending}", name.trim_end_matches(".weight")));
@@ -68,14 +69,14 @@ impl Checkpoint {
                 {
                     *scale = if divides { *scale / factor } else { *scale * factor };
                 }
-                scale_tensors.push(tensor);
+                scale_tensors.push(tensor.owned());
             }
         }
         let encoding = if let Some(values) = scaled::fp8_values(weights.type_name()) {
             // Despite its name, `weight_scale_inv` multiplies too.
             let tiles = match beside("weight_scale_inv").or_else(|_| beside("weight_scale")) {
                 Ok(tensor) => {
-                    scale_tensors.push(tensor);
+                    scale_tensors.push(tensor.owned());
                     Tiles::read(tensor, shape, &self.scale_blocks())?
                 }
                 Err(_) if self.is_gguf() => Tiles::unscaled(shape),
@@ -93,12 +94,12 @@ impl Checkpoint {
                     found.0, found.1
                 )));
             }
-            scale_tensors.push(tensor);
-            Encoding::Nvfp4(tensor)
+            scale_tensors.push(tensor.owned());
+            Encoding::Nvfp4(tensor.owned())
         } else {
             Encoding::Plain(weights.format()?)
         };
-        Ok(Matrix { weights, scale_tensors, shape, encoding, scales })
+        Ok(Matrix { weights: weights.owned(), scale_tensors, shape, encoding, scales })
     }
 }
 
@@ -116,15 +117,15 @@ pub(crate) fn factors(tensor: Tensor<'_>, count: usize) -> Result<Vec<f32>> {
     }
 }
 
-impl<'a> Matrix<'a> {
+impl Matrix {
     /// The number of rows (outputs) and of columns (inputs).
     pub fn shape(&self) -> [usize; 2] {
         self.shape
     }
 
     /// The tensor of its weights, and then those of its scales.
-    pub fn tensors(&self) -> impl Iterator<Item = Tensor<'a>> {
-        [self.weights].into_iter().chain(self.scale_tensors.iter().copied())
+    pub fn tensors(&self) -> impl Iterator<Item = Tensor<'_>> {
+        [&self.weights].into_iter().chain(&self.scale_tensors).map(OwnedTensor::view)
     }
 
     /// A factor of every weight that [`read_rows`](Self::read_rows) leaves out. It is above 0. Panics
@@ -170,16 +171,21 @@ impl<'a> Matrix<'a> {
         self.tensors().try_for_each(|tensor| tensor.check_filled(allowed))
     }
 
+    /// Fails if a file that holds it has been written to since it was opened.
+    pub fn check_unchanged(&self) -> Result<()> {
+        self.tensors().try_for_each(|tensor| tensor.file.check_unchanged())
+    }
+
     fn read_run(&self, rows: Range<usize>, format: Format, out: &mut [u8]) -> Result<()> {
         let row_bytes = out.len() / rows.len();
         if matches!(self.encoding, Encoding::Plain(own) if own == format) {
-            self.weights.read_at(rows.start * row_bytes, out)?;
+            self.weights.view().read_at(rows.start * row_bytes, out)?;
             let mut stored = rows.zip(out.chunks(row_bytes));
             return stored.try_for_each(|(row, stored)| self.check_row(row, stored, &[]));
         }
-        let weights = self.rows_of(self.weights, &rows)?;
-        let scales = match self.encoding {
-            Encoding::Nvfp4(tensor) => self.rows_of(tensor, &rows)?,
+        let weights = self.rows_of(self.weights.view(), &rows)?;
+        let scales = match &self.encoding {
+            Encoding::Nvfp4(tensor) => self.rows_of(tensor.view(), &rows)?,
             _ => Vec::new(),
         };
         let stored_bytes = weights.len() / rows.len();
@@ -199,14 +205,14 @@ impl<'a> Matrix<'a> {
                 Encoding::Fp8(table, tiles) => {
                     tiles.decode(table, row, stored, &mut values);
                     if !values.iter().fold(true, |all, value| all & value.is_finite()) {
-                        return Err(not_finite(self.weights, row));
+                        return Err(not_finite(self.weights.view(), row));
                     }
                 }
             }
             format.encode(&values, out);
             if !is_finite(format, out) {
                 let cause = format!("has a weight in row {row} that is too large for {format}");
-                return Err(self.weights.invalid(cause));
+                return Err(self.weights.view().invalid(cause));
             }
         }
         Ok(())
@@ -214,17 +220,19 @@ impl<'a> Matrix<'a> {
 
     /// Refuses the damage that shows without decoding.
     fn check_row(&self, row: usize, stored: &[u8], scales: &[u8]) -> Result<()> {
-        self.weights.check_row_filled(row, stored)?;
-        match self.encoding {
-            Encoding::Plain(own) if !is_finite(own, stored) => Err(not_finite(self.weights, row)),
+        self.weights.view().check_row_filled(row, stored)?;
+        match &self.encoding {
+            &Encoding::Plain(own) if !is_finite(own, stored) => {
+                Err(not_finite(self.weights.view(), row))
+            }
             Encoding::Nvfp4(tensor) if !scaled::nvfp4_scales_are_finite(scales) => {
-                Err(not_finite(tensor, row))
+                Err(not_finite(tensor.view(), row))
             }
             _ => Ok(()),
         }
     }
 
-    fn rows_of(&self, tensor: Tensor<'a>, rows: &Range<usize>) -> Result<Vec<u8>> {
+    fn rows_of(&self, tensor: Tensor<'_>, rows: &Range<usize>) -> Result<Vec<u8>> {
         let row_bytes = tensor.byte_len() / self.shape[0];
         tensor.read(rows.start * row_bytes..rows.end * row_bytes)
     }

@@ -5,16 +5,15 @@ use std::sync::Arc;
 use blockdraft_quant::Format;
 
 use crate::error::Result;
-use crate::file::File;
 use crate::matrix::factors;
-use crate::tensor::Entry;
+use crate::tensor::OwnedTensor;
 use crate::{Checkpoint, Tensor, scaled};
 
 /// The rows of some tensors, one after the other. It keeps their files open, so it may outlive its
 /// checkpoint. Only the system's file cache holds any of it in memory.
 pub struct Table {
     /// Each with its first row.
-    shards: Vec<(usize, Arc<File>, Entry)>,
+    shards: Vec<(usize, OwnedTensor)>,
     shape: [usize; 2],
     row_bytes: usize,
     encoding: Encoding,
@@ -46,7 +45,7 @@ impl Checkpoint {
                     first.type_name()
                 )));
             }
-            shards.push((rows, tensor.file.clone(), tensor.entry.clone()));
+            shards.push((rows, tensor.owned()));
             rows += shape[0];
         }
         let encoding = match scaled::fp8_values(first.type_name()) {
@@ -99,13 +98,15 @@ impl Table {
             uses.iter()
                 .for_each(|index| values[index * columns..][..columns].copy_from_slice(&decoded));
         }
+        let mut files = Vec::from_iter(self.shards.iter().map(|(_, shard)| shard.view().file));
+        files.dedup_by(|one, next| Arc::ptr_eq(one, next));
+        files.into_iter().try_for_each(|file| file.check_unchanged())?;
         Ok(values)
     }
 
     /// The tensor that has a row, and its number there.
     fn locate(&self, row: usize) -> (Tensor<'_>, usize) {
-        let (first, file, entry) =
-            &self.shards[self.shards.partition_point(|own| own.0 <= row) - 1];
-        (Tensor { entry, file }, row - first)
+        let (first, tensor) = &self.shards[self.shards.partition_point(|own| own.0 <= row) - 1];
+        (tensor.view(), row - first)
     }
 }

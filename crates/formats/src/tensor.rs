@@ -28,7 +28,23 @@ pub struct Tensor<'a> {
     pub(crate) file: &'a Arc<File>,
 }
 
+/// One that keeps its file open, and so may outlive its checkpoint.
+pub(crate) struct OwnedTensor {
+    entry: Entry,
+    file: Arc<File>,
+}
+
+impl OwnedTensor {
+    pub(crate) fn view(&self) -> Tensor<'_> {
+        Tensor { entry: &self.entry, file: &self.file }
+    }
+}
+
 impl<'a> Tensor<'a> {
+    pub(crate) fn owned(&self) -> OwnedTensor {
+        OwnedTensor { entry: self.entry.clone(), file: self.file.clone() }
+    }
+
     /// Its name in the file.
     pub fn name(&self) -> &'a str {
         &self.entry.name

@@ -123,6 +123,12 @@ impl ModelConfig {
         })
     }
 
+    /// The most routed experts that a layer has: 0 in a dense model.
+    pub fn experts(&self) -> usize {
+        let mixtures = self.spec.layers.iter().filter_map(|layer| layer.feed_forward.experts());
+        mixtures.map(|own| own.routing.experts).max().unwrap_or(0)
+    }
+
     /// Whether a tensor stays on disk, from where a pass reads only a few of its rows.
     pub fn stays_on_disk(tensor: &str) -> bool {
         crate::ngrams::is_in_table(tensor)

@@ -42,7 +42,7 @@ pub struct Model<B: Backend> {
     away: Vec<Box<dyn AwayStage>>,
     exit: Exit<B>,
     head: Option<B::Matrix>,
-    row_bytes: usize,
+    row_bytes: [usize; 2],
     buffers: Buffers<B::Buffer>,
 }
 
@@ -79,7 +79,11 @@ impl<B: Backend> Model<B> {
             weights.table(&names.embedding(spec.root), [*vocab, *hidden])
         };
         // A pass reads all of it only if it is the output head too.
-        let embedding = weights.seldom_read([usize::from(!has_own_head), 1], load_embedding)?;
+        let embedding = if has_own_head {
+            weights.seldom_read(load_embedding)
+        } else {
+            load_embedding(&mut weights)
+        }?;
         let stage = |layers| StageSpec { model: spec, layers, kv: options.kv, placement };
         let home = Stage::load(&mut weights, stage(placement.home_layers(config.layers)))?;
         let away = placement.stages().map(|(site, layers)| {
@@ -98,7 +102,7 @@ impl<B: Backend> Model<B> {
         let exit = Exit::new(final_norm, connection.transpose()?);
         let load_head = || weights.table(spec.head, [*vocab, *hidden]);
         let head = has_own_head.then(load_head).transpose()?;
-        let row_bytes = weights.row_bytes();
+        let row_bytes = [weights.row_bytes(), weights.lent_row_bytes()];
         let weight_bytes =
             weights.finish(|name| name == spec.head || config.is_loaded_apart(checkpoint, name))?;
         Ok(Model {
@@ -125,8 +129,8 @@ impl<B: Backend> Model<B> {
         &self.weight_bytes
     }
 
-    /// Those at home that a pass of one row reads.
-    pub fn row_bytes(&self) -> usize {
+    /// Those that a pass of one row reads at home, and those that the host reads in place of any card.
+    pub fn row_bytes(&self) -> [usize; 2] {
         self.row_bytes
     }
 

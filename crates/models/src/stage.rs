@@ -44,7 +44,7 @@ impl<B: Backend> Stage<B> {
             let names = Names::of(checkpoint).layer(model.root, first + index);
             let store = Store::of(layer);
             let in_store = store.count_in(&own[..index]);
-            weights.send_experts_to(placement.site_of_experts(first + index));
+            weights.residence = placement.residence_of(first + index);
             let loaded =
                 Layer::load(weights, &mut positions, &names, &model.shape, layer, in_store)?;
             layers.push((loaded, store));

@@ -92,6 +92,12 @@ impl Block {
         match format {
             IQ3_S => iq3::read(self, bytes),
             _ if format.codebook().is_some() => codebook::read(self, format, bytes),
+            MXFP4 | NVFP4 => {
+                self.transfer(format, &mut Reader(bytes));
+                // A card has no code for negative zero, and every layout holds the same bits.
+                let codes = self.codes[..format.block_len()].iter_mut();
+                codes.for_each(|code| *code = if *code == 8 { 0 } else { *code });
+            }
             _ => self.transfer(format, &mut Reader(bytes)),
         }
     }

@@ -120,6 +120,12 @@ impl Format {
         self.block_len() == 1
     }
 
+    /// Whether an expert in it has the same bits on a card and on the host. Tensor cores add up floats
+    /// in a way of their own, and Q2_K's minimums in another order.
+    pub const fn is_portable(self) -> bool {
+        !self.is_float() && !matches!(self, Format::Q2_K)
+    }
+
     /// The bytes that `values` values take. Panics unless they make whole blocks.
     pub fn bytes_for(self, values: usize) -> usize {
         assert!(

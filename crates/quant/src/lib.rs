@@ -20,12 +20,15 @@ mod kernel;
 mod levels;
 mod matmul;
 mod packed;
+mod paged;
 mod quantize;
 mod search;
+mod slots;
 mod source;
 
 pub use arena::{Arena, Region};
 pub use format::{Format, UnknownFormat};
-pub use matmul::{Matmul, Routes, Stacked};
+pub use matmul::{Matmul, Stacked};
 pub use packed::Packed;
-pub use source::{Encoded, MatrixSource};
+pub use slots::Slots;
+pub use source::{Encoded, MatrixSource, SourceError};

@@ -17,7 +17,14 @@ pub trait MatrixSource: Sync {
     }
     /// Fills `bytes`, which is exactly their size, with the given rows.
     fn read(&self, rows: Range<usize>, bytes: &mut [u8]);
+    /// Fails if any rows that were read since the last call are not the matrix's.
+    fn check(&self) -> Result<(), SourceError> {
+        Ok(())
+    }
 }
+
+/// Why a [`MatrixSource`] could not give its rows.
+pub type SourceError = Box<dyn std::error::Error + Send + Sync>;
 
 /// A matrix in memory, with its bytes as they would lie in a file.
 #[derive(Clone, Debug)]

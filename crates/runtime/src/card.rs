@@ -1,10 +1,9 @@
 //! NVIDIA cards, real and emulated.
 
 use blockdraft_backend::BackendError;
-use blockdraft_cpu::DryCpu;
 use blockdraft_cuda::{Cuda, CudaError};
 use blockdraft_decode::{Devices, Language, Overhead, Placed, Rehearsal, Setup};
-use blockdraft_models::{Placement, Site};
+use blockdraft_models::Site;
 
 use crate::device::unavailable;
 use crate::spread::Budgets;
@@ -43,20 +42,19 @@ pub(crate) fn load(
 ) -> Result<Engine> {
     let mut names = Vec::from_iter(cards.iter().map(|card| card.0.name().to_owned()));
     let mut arithmetic = Vec::from_iter(cards.iter().map(|card| card.0.identity()));
-    let mut cards = cards.into_iter().map(|card| card.0);
-    let (home, builder) = (cards.next().expect("a first card"), arrangement.builder);
-    let open = |_| match cards.next() {
-        Some(card) => Ok::<_, Error>(Site::new(card)),
-        None => {
-            let (cpu, description) = builder.open_cpu()?;
-            names.push(description);
-            arithmetic.push(builder.isa.to_string());
-            Ok(Site::new(cpu))
-        }
-    };
-    let placement =
-        arrangement.split.as_ref().map(|split| Placement::new(split, open)).transpose()?;
-    arrangement.load((home, placement), names.join("; "), &arithmetic.join("; "), language)
+    let builder = arrangement.builder;
+    let mut cards = cards
+        .into_iter()
+        .map(|card| card.0.with_host(builder.isa, builder.thread_count()).map_err(fault));
+    let home = cards.next().expect("a first card")?;
+    let mut sites = cards.map(|card| card.map(Site::new)).collect::<Result<Vec<_>>>()?;
+    if arrangement.shares.iter().any(|share| share.card.is_none()) {
+        let (cpu, description) = builder.open_cpu()?;
+        names.push(description);
+        arithmetic.push(builder.isa.to_string());
+        sites.push(Site::new(cpu));
+    }
+    arrangement.load((home, sites), names.join("; "), &arithmetic.join("; "), language)
 }
 
 /// It needs no card.
@@ -67,14 +65,16 @@ pub(crate) fn plan(setup: &Setup<'_>, budget: usize) -> Result<MemoryPlan> {
 /// See [`Devices::place`]. It needs no card either.
 pub(crate) fn place(
     setup: &Setup<'_>,
-    (cards, host): (&Budgets, usize),
+    cards: &Budgets,
     tokens: usize,
     may_use_host: bool,
 ) -> Result<Option<Placed>> {
-    let budgets =
-        cards.iter().map(|own| (own.1, DRIVER)).chain([(host, host::overhead())]).collect();
-    let devices = Devices { budgets, card: &dry, host: &|| Site::new(DryCpu::default()) };
-    devices.place(setup, tokens, may_use_host)
+    let (host, overheads) = (host::budget(), [DRIVER, host::overhead()]);
+    Devices { cards, host, overheads, home: &dry, host_site: &host::dry_site }.place(
+        setup,
+        tokens,
+        may_use_host,
+    )
 }
 
 fn dry() -> Result<Cuda> {

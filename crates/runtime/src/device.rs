@@ -67,7 +67,7 @@ pub(crate) fn is_the_devices_fault(error: &Error) -> bool {
         | Error::Model(ModelError::Backend(error))
         | Error::Draft(
             DraftError::Backend(error) | DraftError::Model(ModelError::Backend(error)),
-        ) => !matches!(error, BackendError::Sampling(_)),
+        ) => !matches!(error, BackendError::Sampling(_) | BackendError::Weights(_)),
         _ => false,
     }
 }

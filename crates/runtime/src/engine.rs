@@ -35,7 +35,7 @@ impl Engine {
         &self.shares[0].plan
     }
 
-    /// What each of its devices holds. Each rounds in its own way, so its tokens depend on this.
+    /// What each of its devices holds. Its tokens may depend on who has which layers.
     pub fn placement(&self) -> &[Share] {
         &self.shares
     }

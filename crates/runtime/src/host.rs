@@ -1,13 +1,24 @@
 //! The host's memory.
 
 use blockdraft_cpu::DryCpu;
-use blockdraft_decode::{Overhead, Rehearsal, Setup};
+use blockdraft_decode::{Devices, Overhead, Placed, Rehearsal, Setup};
+use blockdraft_models::Site;
 
 use crate::{MemoryPlan, Result};
 
 pub(crate) fn plan(setup: &Setup<'_>, budget: usize) -> Result<MemoryPlan> {
     let rehearsal = Rehearsal::new(setup, || Ok(DryCpu::default()))?;
     rehearsal.plan(overhead(), budget)
+}
+
+/// See [`Devices::place`].
+pub(crate) fn place(setup: &Setup<'_>, host: usize, tokens: usize) -> Result<Option<Placed>> {
+    let (home, overheads) = (&|| Ok(DryCpu::default()), [overhead(); 2]);
+    Devices { cards: &[], host, overheads, home, host_site: &dry_site }.place(setup, tokens, true)
+}
+
+pub(crate) fn dry_site() -> Site {
+    Site::new(DryCpu::default())
 }
 
 pub(crate) fn overhead() -> Overhead {

@@ -3,7 +3,7 @@
 use blockdraft_backend::{Backend, BackendError};
 use blockdraft_cpu::Cpu;
 use blockdraft_decode::Language;
-use blockdraft_models::Placement;
+use blockdraft_models::{Placement, Site};
 
 use crate::card::{self, Card};
 use crate::device::is_the_devices_fault;
@@ -25,8 +25,7 @@ impl<'a> EngineBuilder<'a> {
         let cards = (self.device != Device::Cpu).then(|| self.open_cards().ok()).flatten();
         match (self.device, cards, memory) {
             (Device::Cpu | Device::Auto, None, _) => {
-                let budget = memory.unwrap_or_else(|| self.host_budget());
-                self.device(Device::Cpu).least_saving(None, budget, Self::rehearse).map(Some)
+                self.on_host(memory.unwrap_or_else(|| self.host_budget()), Self::rehearse).map(Some)
             }
             (_, _, Some(bytes)) => {
                 let cards = self.card_numbers().iter().map(|&number| (number, bytes));
@@ -133,29 +132,29 @@ impl<'a> EngineBuilder<'a> {
     }
 
     fn load_on_cpu(self, language: &Language) -> Result<Engine> {
-        let on_cpu = self.device(Device::Cpu);
-        let arranged = on_cpu.least_saving(None, self.host_budget(), Self::rehearse_for_loading)?;
-        let arranged = on_cpu.unless_too_large(arranged)?;
+        let arranged = self.on_host(self.host_budget(), Self::rehearse_for_loading)?;
+        let arranged = self.device(Device::Cpu).unless_too_large(arranged)?;
         let (cpu, description) = self.open_cpu()?;
-        arranged.load((cpu, None), description, &self.isa.to_string(), language)
+        arranged.load((cpu, Vec::new()), description, &self.isa.to_string(), language)
     }
 }
 
 impl Arrangement<'_> {
-    /// `arithmetic` tells the backends from any others whose rounding could differ.
+    /// `sites` are its devices after the first. `arithmetic` tells the backends from any others whose rounding could differ.
     pub(crate) fn load<B: Backend>(
         self,
-        (backend, placement): (B, Option<Placement>),
+        (backend, sites): (B, Vec<Site>),
         description: String,
         arithmetic: &str,
         language: &Language,
     ) -> Result<Engine> {
         let fitting = self.max_context();
-        let Arrangement { builder, savings, shares, .. } = self;
+        let Arrangement { builder, savings, shares, split } = self;
+        let placement = split.map(|split| Placement::new(&split, sites));
         let mut setup = builder.setup;
         setup.placement = placement.as_ref();
         // Rounding and speed both depend on who runs what.
-        let dealt = shares[1..].iter().map(|own| format!(", {} {}", own.layers, own.expert_layers));
+        let dealt = shares[1..].iter().map(|own| format!(", {} {}", own.layers, own.lent_layers));
         let dealt = String::from_iter(dealt);
         let wanted = setup.wanted_context()?;
         let context = if setup.context.is_some() { wanted } else { wanted.min(fitting) };

@@ -28,11 +28,6 @@ pub(crate) fn plan(_: &Setup<'_>, _: usize) -> Result<MemoryPlan> {
     Err(unavailable(Device::Cuda))
 }
 
-pub(crate) fn place(
-    _: &Setup<'_>,
-    _: (&Budgets, usize),
-    _: usize,
-    _: bool,
-) -> Result<Option<Placed>> {
+pub(crate) fn place(_: &Setup<'_>, _: &Budgets, _: usize, _: bool) -> Result<Option<Placed>> {
     Err(unavailable(Device::Cuda))
 }

@@ -21,7 +21,6 @@ pub struct Arrangement<'a> {
     /// For each device that is used: at least one.
     pub shares: Vec<Share>,
     /// Among all the devices that were offered, unless the first has it all.
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub(crate) split: Option<Split>,
 }
 
@@ -102,7 +101,7 @@ impl<'a> EngineBuilder<'a> {
             Ok::<_, Error>(Arrangement {
                 builder,
                 savings,
-                shares: vec![Share { card, layers, expert_layers: 0, budget, plan }],
+                shares: vec![Share { card, layers, budget, plan, ..Share::default() }],
                 split: None,
             })
         };

@@ -1,11 +1,13 @@
-//! When to use more than one card, and the host beside them.
+//! What to try when one device cannot hold a whole model.
 
 use blockdraft_decode::Placed;
 
-use crate::{Arrangement, Device, EngineBuilder, Result, Saving, Share, card, host};
+use crate::{Arrangement, Device, EngineBuilder, MemoryPlan, Result, Saving, card, host};
 
 /// A model that needs the host anyway gets room for this many tokens, which agents need, if it can.
 const SPILLED_CONTEXT: usize = 32_768;
+/// One that is larger than the host's memory gives its cache one in this many of those bytes, and its experts the rest.
+const PAGED_CACHE_SHARE: usize = 4;
 
 /// Each card's number and budget, in the order of their layers.
 pub(crate) type Budgets = Vec<(usize, usize)>;
@@ -56,11 +58,9 @@ impl<'a> EngineBuilder<'a> {
             attempts.extend(each_way(least, true));
         }
         for ((builder, savings), tokens, may_use_host) in attempts {
-            let host = host::budget();
-            match card::place(&builder.setup, (&cards, host), tokens, may_use_host) {
+            match card::place(&builder.setup, &cards, tokens, may_use_host) {
                 Ok(Some(placed)) => {
-                    let savings = [&lost[..], savings].concat();
-                    return Ok(builder.arranged(savings, placed, (&cards, host)));
+                    return Ok(builder.arranged([&lost[..], savings].concat(), placed));
                 }
                 // An MTP head that cannot load is only a way that does not help.
                 Err(error) if savings.is_empty() => return Err(error),
@@ -70,24 +70,29 @@ impl<'a> EngineBuilder<'a> {
         Ok(whole)
     }
 
-    fn arranged(
+    /// The same on the host alone, which reads experts from the file if it has no room for all.
+    pub(crate) fn on_host(
         self,
-        savings: Vec<Saving>,
-        placed: Placed,
-        (cards, host): (&Budgets, usize),
-    ) -> Arrangement<'a> {
-        let Placed { split, plans } = placed;
-        let share = |(device, plan): (usize, _)| {
-            let card = cards.get(device);
-            Share {
-                card: card.map(|own| own.0),
-                layers: split.layers[device],
-                expert_layers: if card.is_none() { split.lent_experts } else { 0 },
-                budget: card.map_or(host, |own| own.1),
-                plan,
+        budget: usize,
+        rehearse: fn(&Self, usize) -> Result<MemoryPlan>,
+    ) -> Result<Arrangement<'a>> {
+        let whole = self.device(Device::Cpu).least_saving(None, budget, rehearse)?;
+        let (builder, plan, least) =
+            (whole.builder, &whole.shares[0].plan, whole.builder.least_tokens()?);
+        if whole.max_context() >= least {
+            return Ok(whole);
+        }
+        let modest = plan.max_context(plan.total_bytes(least) + budget / PAGED_CACHE_SHARE);
+        let modest = modest.min(builder.wanted_context()?).min(SPILLED_CONTEXT);
+        for tokens in builder.setup.context.into_iter().chain([modest, least]) {
+            if let Some(placed) = host::place(&builder.setup, budget, tokens)? {
+                return Ok(builder.arranged(whole.savings, placed));
             }
-        };
-        let shares = plans.into_iter().map(share).collect();
+        }
+        Ok(whole)
+    }
+
+    fn arranged(self, savings: Vec<Saving>, Placed { split, shares }: Placed) -> Arrangement<'a> {
         Arrangement { builder: self, savings, shares, split: Some(split) }
     }
 }

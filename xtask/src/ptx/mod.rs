@@ -50,11 +50,8 @@ pub(crate) fn run(sh: &Shell, args: &Args) -> Result<()> {
     ]);
     let mut list = "// Written by `cargo xtask ptx`.\n&[\n".to_owned();
     for Module { name, ptx } in &modules {
-        list += &format!("    (\"{name}\", include_bytes!(\"{name}.ptx.deflate\")),\n");
-        files.insert(
-            format!("{name}.ptx.deflate"),
-            miniz_oxide::deflate::compress_to_vec(ptx.as_bytes(), 10),
-        );
+        list += &format!("    (\"{name}\", include_bytes!(\"{name}.ptx.zst\")),\n");
+        files.insert(format!("{name}.ptx.zst"), zstd::bulk::compress(ptx.as_bytes(), 19)?);
     }
     files.insert("modules.rs".to_owned(), (list + "]\n").into_bytes());
 

@@ -54,7 +54,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
     if args.json {
         let each = shares.iter().map(|share| {
             json!({
-                "name": share.name(), "layers": share.layers, "expert_layers": share.expert_layers,
+                "name": share.name(), "layers": share.layers, "lent_layers": share.lent_layers,
+                "experts_in_memory": share.experts_in_memory,
                 "parts": parts_json(share, tokens), "total_bytes": share.plan.total_bytes(tokens),
                 "memory_bytes": share.budget, "bytes_per_token": share.plan.bytes_per_token(),
             })
@@ -70,7 +71,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         }));
     }
     for share in shares {
-        if is_spread {
+        if is_spread || share.experts_in_memory.is_some() {
             print(format_args!("{share}, in {}:", size(share.budget)))?;
         }
         let parts = share.plan.parts(tokens).into_iter().filter(|&(_, bytes)| bytes > 0);

@@ -23,6 +23,8 @@ pub const MERGE_PARTS: u32 = 4;
 pub const MERGE_SHARED_BYTES: u32 = 8192;
 pub const F32_SPLITS: u32 = 8;
 pub const MOST_CHUNKS: u32 = 512;
+pub const ON_HOST: u32 = 1;
+pub const RELAY_THREADS: u32 = 128;
 pub const ROUTE_THREADS: u32 = 1024;
 pub const CHOOSE_THREADS: u32 = 1024;
 pub const MOST_TAPS: u32 = 4;
@@ -233,6 +235,7 @@ pub struct MatmulArgs {
     pub arrivals: ::core::ffi::c_ulonglong,
     pub batches: ::core::ffi::c_ulonglong,
     pub expert_scales: [::core::ffi::c_ulonglong; 2usize],
+    pub homes: ::core::ffi::c_ulonglong,
     pub groups: ::core::ffi::c_int,
     pub rows: ::core::ffi::c_int,
     pub steps: ::core::ffi::c_int,
@@ -244,7 +247,7 @@ pub struct MatmulArgs {
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of MatmulArgs"][::core::mem::size_of::<MatmulArgs>() - 264usize];
+    ["Size of MatmulArgs"][::core::mem::size_of::<MatmulArgs>() - 272usize];
     ["Alignment of MatmulArgs"][::core::mem::align_of::<MatmulArgs>() - 8usize];
     ["Offset of field: MatmulArgs::parts"][::core::mem::offset_of!(MatmulArgs, parts) - 0usize];
     ["Offset of field: MatmulArgs::x"][::core::mem::offset_of!(MatmulArgs, x) - 128usize];
@@ -258,15 +261,16 @@ const _: () = {
         [::core::mem::offset_of!(MatmulArgs, batches) - 208usize];
     ["Offset of field: MatmulArgs::expert_scales"]
         [::core::mem::offset_of!(MatmulArgs, expert_scales) - 216usize];
-    ["Offset of field: MatmulArgs::groups"][::core::mem::offset_of!(MatmulArgs, groups) - 232usize];
-    ["Offset of field: MatmulArgs::rows"][::core::mem::offset_of!(MatmulArgs, rows) - 236usize];
-    ["Offset of field: MatmulArgs::steps"][::core::mem::offset_of!(MatmulArgs, steps) - 240usize];
-    ["Offset of field: MatmulArgs::stages"][::core::mem::offset_of!(MatmulArgs, stages) - 244usize];
-    ["Offset of field: MatmulArgs::mode"][::core::mem::offset_of!(MatmulArgs, mode) - 248usize];
-    ["Offset of field: MatmulArgs::order"][::core::mem::offset_of!(MatmulArgs, order) - 252usize];
-    ["Offset of field: MatmulArgs::splits"][::core::mem::offset_of!(MatmulArgs, splits) - 256usize];
+    ["Offset of field: MatmulArgs::homes"][::core::mem::offset_of!(MatmulArgs, homes) - 232usize];
+    ["Offset of field: MatmulArgs::groups"][::core::mem::offset_of!(MatmulArgs, groups) - 240usize];
+    ["Offset of field: MatmulArgs::rows"][::core::mem::offset_of!(MatmulArgs, rows) - 244usize];
+    ["Offset of field: MatmulArgs::steps"][::core::mem::offset_of!(MatmulArgs, steps) - 248usize];
+    ["Offset of field: MatmulArgs::stages"][::core::mem::offset_of!(MatmulArgs, stages) - 252usize];
+    ["Offset of field: MatmulArgs::mode"][::core::mem::offset_of!(MatmulArgs, mode) - 256usize];
+    ["Offset of field: MatmulArgs::order"][::core::mem::offset_of!(MatmulArgs, order) - 260usize];
+    ["Offset of field: MatmulArgs::splits"][::core::mem::offset_of!(MatmulArgs, splits) - 264usize];
     ["Offset of field: MatmulArgs::row_scales_at"]
-        [::core::mem::offset_of!(MatmulArgs, row_scales_at) - 260usize];
+        [::core::mem::offset_of!(MatmulArgs, row_scales_at) - 268usize];
 };
 #[repr(C)]
 #[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
@@ -355,21 +359,81 @@ pub struct MixArgs {
     pub sum: Rows,
     pub results: ::core::ffi::c_ulonglong,
     pub shared: ::core::ffi::c_ulonglong,
+    pub homes: ::core::ffi::c_ulonglong,
+    pub lent: ::core::ffi::c_ulonglong,
     pub next: NormStart,
     pub adds: ::core::ffi::c_int,
     pub unused: ::core::ffi::c_int,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of MixArgs"][::core::mem::size_of::<MixArgs>() - 120usize];
+    ["Size of MixArgs"][::core::mem::size_of::<MixArgs>() - 136usize];
     ["Alignment of MixArgs"][::core::mem::align_of::<MixArgs>() - 8usize];
     ["Offset of field: MixArgs::routing"][::core::mem::offset_of!(MixArgs, routing) - 0usize];
     ["Offset of field: MixArgs::sum"][::core::mem::offset_of!(MixArgs, sum) - 32usize];
     ["Offset of field: MixArgs::results"][::core::mem::offset_of!(MixArgs, results) - 56usize];
     ["Offset of field: MixArgs::shared"][::core::mem::offset_of!(MixArgs, shared) - 64usize];
-    ["Offset of field: MixArgs::next"][::core::mem::offset_of!(MixArgs, next) - 72usize];
-    ["Offset of field: MixArgs::adds"][::core::mem::offset_of!(MixArgs, adds) - 112usize];
-    ["Offset of field: MixArgs::unused"][::core::mem::offset_of!(MixArgs, unused) - 116usize];
+    ["Offset of field: MixArgs::homes"][::core::mem::offset_of!(MixArgs, homes) - 72usize];
+    ["Offset of field: MixArgs::lent"][::core::mem::offset_of!(MixArgs, lent) - 80usize];
+    ["Offset of field: MixArgs::next"][::core::mem::offset_of!(MixArgs, next) - 88usize];
+    ["Offset of field: MixArgs::adds"][::core::mem::offset_of!(MixArgs, adds) - 128usize];
+    ["Offset of field: MixArgs::unused"][::core::mem::offset_of!(MixArgs, unused) - 132usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct RelayTerm {
+    pub word: ::core::ffi::c_ushort,
+    pub turn: ::core::ffi::c_ushort,
+    pub mask: ::core::ffi::c_uint,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of RelayTerm"][::core::mem::size_of::<RelayTerm>() - 8usize];
+    ["Alignment of RelayTerm"][::core::mem::align_of::<RelayTerm>() - 4usize];
+    ["Offset of field: RelayTerm::word"][::core::mem::offset_of!(RelayTerm, word) - 0usize];
+    ["Offset of field: RelayTerm::turn"][::core::mem::offset_of!(RelayTerm, turn) - 2usize];
+    ["Offset of field: RelayTerm::mask"][::core::mem::offset_of!(RelayTerm, mask) - 4usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct RelayWord {
+    pub first_term: ::core::ffi::c_uint,
+    pub flips: ::core::ffi::c_uint,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of RelayWord"][::core::mem::size_of::<RelayWord>() - 8usize];
+    ["Alignment of RelayWord"][::core::mem::align_of::<RelayWord>() - 4usize];
+    ["Offset of field: RelayWord::first_term"]
+        [::core::mem::offset_of!(RelayWord, first_term) - 0usize];
+    ["Offset of field: RelayWord::flips"][::core::mem::offset_of!(RelayWord, flips) - 4usize];
+};
+#[repr(C)]
+#[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct RelayArgs {
+    pub weights: ::core::ffi::c_ulonglong,
+    pub homes: ::core::ffi::c_ulonglong,
+    pub words: ::core::ffi::c_ulonglong,
+    pub terms: ::core::ffi::c_ulonglong,
+    pub record_words: ::core::ffi::c_int,
+    pub steps: ::core::ffi::c_int,
+    pub last_words: ::core::ffi::c_int,
+    pub unused: ::core::ffi::c_int,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of RelayArgs"][::core::mem::size_of::<RelayArgs>() - 48usize];
+    ["Alignment of RelayArgs"][::core::mem::align_of::<RelayArgs>() - 8usize];
+    ["Offset of field: RelayArgs::weights"][::core::mem::offset_of!(RelayArgs, weights) - 0usize];
+    ["Offset of field: RelayArgs::homes"][::core::mem::offset_of!(RelayArgs, homes) - 8usize];
+    ["Offset of field: RelayArgs::words"][::core::mem::offset_of!(RelayArgs, words) - 16usize];
+    ["Offset of field: RelayArgs::terms"][::core::mem::offset_of!(RelayArgs, terms) - 24usize];
+    ["Offset of field: RelayArgs::record_words"]
+        [::core::mem::offset_of!(RelayArgs, record_words) - 32usize];
+    ["Offset of field: RelayArgs::steps"][::core::mem::offset_of!(RelayArgs, steps) - 36usize];
+    ["Offset of field: RelayArgs::last_words"]
+        [::core::mem::offset_of!(RelayArgs, last_words) - 40usize];
+    ["Offset of field: RelayArgs::unused"][::core::mem::offset_of!(RelayArgs, unused) - 44usize];
 };
 #[repr(C)]
 #[derive(Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]

@@ -13,7 +13,7 @@ use crate::CudaError;
 use crate::device::Device;
 use crate::error::Attempt;
 
-/// Each module's name and its deflated PTX.
+/// Each module's name and its PTX, in zstd.
 const MODULES: &[(&str, &[u8])] = include!("../generated/modules.rs");
 
 mod overlap;
@@ -80,11 +80,10 @@ impl Kernels {
         self.device.bind()?;
         if !self.modules.contains_key(&module) {
             let found = MODULES.iter().find(|entry| entry.0 == module);
-            let (_, deflated) =
+            let (_, packed) =
                 found.unwrap_or_else(|| panic!("no module {module}: run `cargo xtask ptx`"));
-            let ptx =
-                miniz_oxide::inflate::decompress_to_vec(deflated).expect("embedded PTX inflates");
-            self.load_module(&module, String::from_utf8(ptx).expect("PTX is text"))?;
+            let decoder = ruzstd::decoding::StreamingDecoder::new(*packed).expect("embedded zstd");
+            self.load_module(&module, std::io::read_to_string(decoder).expect("PTX is text"))?;
         }
         let Module { handle, ptx } = &self.modules[&module];
         let declared =

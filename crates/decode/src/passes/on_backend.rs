@@ -40,7 +40,7 @@ impl<B: Backend> OnBackend<B> {
         let mut weights = WeightBytes { drafter: loaded(&backend), ..WeightBytes::default() };
         let placement = setup.placement.cloned().unwrap_or_default();
         let model = Model::load_placed(&mut backend, target, options, &placement)?;
-        weights.row = model.row_bytes();
+        [weights.row, weights.lent_row] = model.row_bytes();
         weights.target = loaded(&backend) - weights.drafter;
         let config = model.config();
         let load_tower = |tower| VisionTower::load(&mut backend, tower, config, options);

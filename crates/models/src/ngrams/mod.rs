@@ -8,9 +8,8 @@ use blockdraft_formats::Table;
 
 use self::hashes::Hashes;
 pub(crate) use self::history::History;
-use crate::ModelError;
 use crate::error::Result;
-use crate::parts::{LayerNames, Weights};
+use crate::parts::{LayerNames, Weights, check_shape};
 use crate::spec;
 
 const GGUF_TABLE: &str = "per_layer_token_embd";
@@ -107,14 +106,6 @@ fn open_table<B: Backend>(
         false => (0..spec.shards).map(|shard| format!("{stem}.shard_{shard}.weight")).collect(),
     };
     let (table, first) = weights.left_on_disk(&shards, &format!("{stem}.{scale}"))?;
-    let needed = spec.width / spec.heads();
-    if table.shape()[1] != needed {
-        return Err(ModelError::Shape {
-            file: first.file().to_owned(),
-            tensor: first.name().to_owned(),
-            found: first.shape().to_vec(),
-            needed: vec![first.shape()[0], needed],
-        });
-    }
+    check_shape(first, first.shape(), &[first.shape()[0], spec.width / spec.heads()])?;
     Ok(table)
 }

@@ -62,11 +62,15 @@ impl<B: Backend> Layer<B> {
             }
         };
         let feed_forward = match &spec.feed_forward {
+            &spec::FeedForward::Gated { width }
+                if Experts::takes_plain(weights, [shape.hidden, width]) =>
+            {
+                FeedForward::Experts(Experts::load_plain(weights, names, [shape.hidden, width])?)
+            }
             spec::FeedForward::Gated { width } => {
                 FeedForward::Gated(Mlp::load(weights, names, shape.hidden, *width)?)
             }
             spec::FeedForward::Experts(own) => {
-                assert!(post_norms.is_none(), "no norm can follow experts");
                 FeedForward::Experts(Experts::load(weights, names, shape.hidden, own)?)
             }
         };
@@ -97,12 +101,7 @@ impl<B: Backend> Layer<B> {
             }
         };
         let mixed = self.addend(b, (&s.mixed, output), 0, &mut s.branch)?;
-        match &self.feed_forward {
-            FeedForward::Experts(own) if own.is_away() => {
-                writer.add_for_host(b, mixed, &self.norms[1])
-            }
-            _ => writer.add(b, mixed, Some(&self.norms[1])),
-        }?;
+        writer.add(b, mixed, Some(&self.norms[1]))?;
 
         let (x, writer) = residual.read(b, 1, self.connections.as_ref())?;
         let fed = match &self.feed_forward {
@@ -110,7 +109,13 @@ impl<B: Backend> Layer<B> {
                 mlp.expand(b, x, s)?;
                 self.addend(b, (&s.expanded, &mlp.down), 1, &mut s.branch)?
             }
-            FeedForward::Experts(experts) => experts.prepare(b, x, s)?,
+            FeedForward::Experts(experts) => match (experts.prepare(b, x, s)?, &self.post_norms) {
+                ((mixture, _), None) => Addend::Experts(mixture),
+                ((mixture, spare), Some(norms)) => {
+                    b.run_experts(spare, mixture)?;
+                    Addend::Normed(spare, &norms[1])
+                }
+            },
         };
         // Streams are always normed as they are added to, so they get some norm even if none will be read.
         writer.add(b, fed, next.or(self.connections.as_ref().map(|_| &self.norms[1])))

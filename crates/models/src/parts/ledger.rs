@@ -28,6 +28,8 @@ pub(crate) struct Ledger {
     pub(super) used: HashSet<String>,
     /// Those of the matrices, by the name of their format.
     pub(super) bytes: BTreeMap<&'static str, usize>,
+    /// Those that the host reads in place of a card, in a pass of one row.
+    pub(super) lent_row_bytes: usize,
     /// Whether a backend reads weights. One that only plans may be given a file that has none yet.
     pub(super) is_reading: bool,
     /// The tensors to be checked for zeros once that is known.
@@ -40,6 +42,7 @@ impl Ledger {
         for (format, bytes) in other.bytes {
             *self.bytes.entry(format).or_default() += bytes;
         }
+        self.lent_row_bytes += other.lent_row_bytes;
         self.is_reading |= other.is_reading;
         self.vectors.extend(other.vectors);
     }

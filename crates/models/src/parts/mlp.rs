@@ -21,11 +21,15 @@ impl<B: Backend> Mlp<B> {
         hidden: usize,
         width: usize,
     ) -> Result<Self> {
-        let name = |kind: &str| names.weight(&format!("mlp.{kind}_proj"), &format!("ffn_{kind}"));
-        Self::load_named(weights, name, hidden, width)
+        Self::load_named(weights, |kind| Self::name(names, kind), hidden, width)
     }
 
-    /// The same, where `name` gives the tensors for `gate`, `up` and `down`.
+    /// The tensor of a layer's `gate`, `up` or `down`.
+    pub(super) fn name(names: &LayerNames, kind: &str) -> String {
+        names.weight(&format!("mlp.{kind}_proj"), &format!("ffn_{kind}"))
+    }
+
+    /// [`load`](Self::load), where `name` gives the tensors for `gate`, `up` and `down`.
     pub(super) fn load_named(
         weights: &mut Weights<'_, B>,
         name: impl Fn(&str) -> String,

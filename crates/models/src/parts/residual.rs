@@ -108,18 +108,4 @@ impl<B: Backend> Writer<'_, B> {
             }
         }?)
     }
-
-    /// The same, where the next sublayer's input will be read back to the host.
-    pub(super) fn add_for_host(
-        self,
-        b: &mut B,
-        addend: Addend<'_, B>,
-        next: &Norm<B>,
-    ) -> Result<()> {
-        if self.shares.is_some() {
-            return self.add(b, addend, Some(next));
-        }
-        addend.add_to(b, self.values)?;
-        Ok(b.rms_norm(self.normed, self.values, next)?)
-    }
 }

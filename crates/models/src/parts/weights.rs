@@ -1,11 +1,10 @@
 //! Moves a checkpoint's tensors to a backend: checks shapes, quantizes, and keeps no second copy.
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use blockdraft_backend::{Backend, Norm, Stack};
+use blockdraft_backend::{Backend, Norm, Residence};
 use blockdraft_formats::{Checkpoint, Matrix, Table, Tensor, Zeros};
-use blockdraft_quant::{Encoded, Format};
+use blockdraft_quant::{Encoded, Format, MatrixSource};
 
 use super::source::{Rows, Source};
 use super::{LayerNames, Ledger};
@@ -23,8 +22,8 @@ pub struct Weights<'a, B> {
     ledger: Ledger,
     /// Those of the matrices on this backend that a pass of one row reads.
     row_bytes: usize,
-    /// Where the routed experts of the next layers go, unless they stay with the rest.
-    experts_site: Option<Site>,
+    /// The room for the experts of the next layers.
+    pub(crate) residence: Residence,
 }
 
 impl<'a, B: Backend> Weights<'a, B> {
@@ -36,7 +35,7 @@ impl<'a, B: Backend> Weights<'a, B> {
             quantization,
             ledger: Ledger::default(),
             row_bytes: 0,
-            experts_site: None,
+            residence: Residence::default(),
         }
     }
 
@@ -48,24 +47,26 @@ impl<'a, B: Backend> Weights<'a, B> {
         self.row_bytes
     }
 
-    /// Loads matrices of which a row reads only `read` in every `all`.
+    /// Those that the host reads in place of a card, on all backends together.
+    pub(crate) fn lent_row_bytes(&self) -> usize {
+        self.ledger.lent_row_bytes
+    }
+
+    /// Notes bytes that a row reads on this backend, and on the host in its place.
+    pub(super) fn count_reads(&mut self, [own, lent]: [usize; 2]) {
+        self.row_bytes += own;
+        self.ledger.lent_row_bytes += lent;
+    }
+
+    /// Loads a matrix of which a pass reads only a few rows.
     pub(crate) fn seldom_read<T>(
         &mut self,
-        [read, all]: [usize; 2],
         load: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
         let before = self.row_bytes;
         let loaded = load(self)?;
-        self.row_bytes = before + (self.row_bytes - before) / all * read;
+        self.row_bytes = before;
         Ok(loaded)
-    }
-
-    pub(crate) fn send_experts_to(&mut self, site: Option<Site>) {
-        self.experts_site = site;
-    }
-
-    pub(super) fn experts_site(&self) -> Option<Site> {
-        self.experts_site.clone()
     }
 
     /// Has another device load from the same checkpoint, and notes what that used.
@@ -241,31 +242,11 @@ impl<'a, B: Backend> Weights<'a, B> {
         rows: Rows<'_>,
     ) -> Result<B::Matrix> {
         let matrix = self.checked(name, shape)?;
-        let rows = Rows { scale: rows.scale * matrix.scale(), ..rows };
-        self.send(&[matrix], zeros, rows)
-    }
-
-    /// One matrix of each of `count` experts, from the tensor `names[0]` that stacks them or from one
-    /// tensor each. A stored matrix has `shape`, and `kept` are the rows to take of it.
-    pub(super) fn stack(
-        &mut self,
-        names: &[String],
-        (count, shape): (usize, [usize; 2]),
-        (kept, scale): (Range<usize>, f32),
-        zeros: Zeros,
-    ) -> Result<Stack<B>> {
-        let first = self.checkpoint.tensor(&names[0])?;
-        let matrices = if names.len() == count && first.shape().len() == 2 {
-            names.iter().map(|name| self.checked(name, shape)).collect::<Result<_>>()?
-        } else {
-            check_shape(first, first.shape(), &[count, shape[0], shape[1]])?;
-            vec![self.checkpoint.stack(&names[0])?]
-        };
-        let scales =
-            Vec::from_iter(matrices.iter().flat_map(Matrix::scales).map(|own| own * scale));
-        let place = |row: usize| row / kept.len() * shape[0] + kept.start + row % kept.len();
-        let rows = Rows { place: &place, ..Rows::all(count * kept.len()) };
-        Ok(Stack::new(self.send(&matrices, zeros, rows)?, self.backend.vector(&scales)?))
+        let rows = (rows.outputs, rows.place, rows.scale * matrix.scale());
+        let source = self.source(vec![matrix], zeros, rows);
+        let loaded = self.backend.matrix(&source)?;
+        self.row_bytes += self.settle(&source, zeros)?;
+        Ok(loaded)
     }
 
     /// One matrix in single precision, from tensors that each hold some of its rows of `len` values.
@@ -280,37 +261,47 @@ impl<'a, B: Backend> Weights<'a, B> {
                 Zeros::Few,
             )?);
         }
-        self.count(Format::F32, size_of_val(&values[..]));
+        self.row_bytes += self.count(Format::F32, size_of_val(&values[..]));
         Ok(self.backend.matrix(&Encoded::from_floats(Format::F32, &values, len))?)
     }
 
-    fn checked(&self, name: &str, shape: [usize; 2]) -> Result<Matrix<'a>> {
+    pub(super) fn checked(&self, name: &str, shape: [usize; 2]) -> Result<Matrix> {
         let matrix = self.checkpoint.matrix(name)?;
         check_shape(self.checkpoint.tensor(name)?, &matrix.shape(), &shape)?;
         Ok(matrix)
     }
 
-    fn send(&mut self, matrices: &[Matrix<'a>], zeros: Zeros, rows: Rows<'_>) -> Result<B::Matrix> {
+    pub(super) fn source<P>(
+        &self,
+        matrices: Vec<Matrix>,
+        zeros: Zeros,
+        rows: (usize, P, f32),
+    ) -> Source<P> {
         let (stored, len) = (matrices[0].format(), matrices[0].shape()[1]);
         let stored = stored.filter(|_| matrices.iter().all(|matrix| matrix.format() == stored));
-        let format = self.format_for(stored, len, zeros == Zeros::Padding);
-        let source = Source::new(matrices, format, rows);
-        let loaded = self.backend.matrix(&source)?;
-        if source.was_read()? {
-            self.ledger.is_reading = true;
-            matrices.iter().try_for_each(|matrix| matrix.check_filled(zeros))?;
+        Source::new(matrices, self.format_for(stored, len, zeros == Zeros::Padding), rows)
+    }
+
+    /// Checks and notes a source that the backend has loaded, and returns its bytes there.
+    pub(super) fn settle<P>(&mut self, source: &Source<P>, zeros: Zeros) -> Result<usize>
+    where
+        Source<P>: MatrixSource,
+    {
+        self.ledger.is_reading |= source.was_read()?;
+        if self.ledger.is_reading {
+            source.matrices.iter().try_for_each(|matrix| matrix.check_filled(zeros))?;
         }
-        matrices.iter().flat_map(Matrix::tensors).for_each(|tensor| self.mark_used(tensor));
-        self.count(format, format.packed_bytes_for(rows.outputs * len));
-        Ok(loaded)
+        source.matrices.iter().flat_map(Matrix::tensors).for_each(|tensor| self.mark_used(tensor));
+        let (format, (outputs, len)) = (source.format(), source.shape());
+        Ok(self.count(format, format.packed_bytes_for(outputs * len)))
     }
 
-    fn count(&mut self, format: Format, bytes: usize) {
+    fn count(&mut self, format: Format, bytes: usize) -> usize {
         *self.ledger.bytes.entry(format.name()).or_default() += bytes;
-        self.row_bytes += bytes;
+        bytes
     }
 
-    fn mark_used(&mut self, tensor: Tensor<'a>) {
+    fn mark_used(&mut self, tensor: Tensor<'_>) {
         self.ledger.used.insert(tensor.name().to_owned());
     }
 
@@ -327,7 +318,7 @@ impl<'a, B: Backend> Weights<'a, B> {
     }
 }
 
-fn check_shape(tensor: Tensor<'_>, found: &[usize], needed: &[usize]) -> Result<()> {
+pub(crate) fn check_shape(tensor: Tensor<'_>, found: &[usize], needed: &[usize]) -> Result<()> {
     if found == needed {
         return Ok(());
     }

@@ -4,24 +4,29 @@
 //! layers, the output head and the drafters. Each further device is a [`Site`], which owns its backend.
 //! Rows go from one to the next through the host.
 
-mod experts;
 mod site;
 mod stage;
 
 use std::ops::Range;
 
-pub(crate) use self::experts::AwayExperts;
+use blockdraft_backend::Residence;
+
 pub use self::site::Site;
 pub(crate) use self::site::{Holder, Source};
 pub(crate) use self::stage::AwayStage;
 
 /// How a model's layers are dealt to some devices, of which the first is its home.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Split {
     /// How many each device has, in the order of the layers. It may have none.
     pub layers: Vec<usize>,
-    /// So many of the layers before the last device's own have their routed experts there too.
-    pub lent_experts: usize,
+    /// So many of the layers before the last device's own *lend* it their routed experts, or a dense
+    /// layer its feed-forward. That device is then the host.
+    pub lent: usize,
+    /// The experts of each of those that its card has room for all the same.
+    pub cached_experts: usize,
+    /// The experts of each layer that the host's memory has room for, unless that is all.
+    pub experts_in_memory: Option<usize>,
 }
 
 impl Split {
@@ -33,8 +38,7 @@ impl Split {
 
     /// Whether a device has anything to do.
     pub fn uses(&self, device: usize) -> bool {
-        let has_experts = device + 1 == self.layers.len() && self.lent_experts > 0;
-        device == 0 || self.layers[device] > 0 || has_experts
+        device == 0 || self.layers[device] > 0 || (device + 1 == self.layers.len() && self.lent > 0)
     }
 }
 
@@ -43,23 +47,29 @@ impl Split {
 pub struct Placement {
     /// Those that it uses, each with its layers.
     sites: Vec<(Site, Range<usize>)>,
-    /// The layers whose experts are on the last of them.
-    lent_experts: Range<usize>,
+    lent: Range<usize>,
+    /// That of those layers.
+    residence: Residence,
 }
 
 impl Placement {
-    /// `open` gives each device after the first that the split uses, by its number there.
-    pub fn new<E>(
-        split: &Split,
-        mut open: impl FnMut(usize) -> Result<Site, E>,
-    ) -> Result<Self, E> {
-        let used = (1..split.layers.len()).filter(|&device| split.uses(device));
-        let sites = used.map(|device| Ok((open(device)?, split.layers_of(device))));
+    /// Panics unless there is one of `sites` for each device after the first that the split uses.
+    pub fn new(split: &Split, sites: Vec<Site>) -> Self {
+        let used = Vec::from_iter((1..split.layers.len()).filter(|&device| split.uses(device)));
+        assert_eq!(sites.len(), used.len(), "the sites of {split:?}");
         let end = split.layers_of(split.layers.len() - 1).start;
-        Ok(Placement {
-            sites: sites.collect::<Result<_, E>>()?,
-            lent_experts: end.saturating_sub(split.lent_experts)..end,
-        })
+        Placement {
+            sites: sites
+                .into_iter()
+                .zip(used)
+                .map(|(site, own)| (site, split.layers_of(own)))
+                .collect(),
+            lent: end.saturating_sub(split.lent)..end,
+            residence: Residence {
+                on_card: Some(split.cached_experts),
+                in_memory: split.experts_in_memory,
+            },
+        }
     }
 
     /// The devices besides the home, in order.
@@ -81,8 +91,9 @@ impl Placement {
         self.sites.iter().filter(|(_, own)| !own.is_empty()).map(|(site, own)| (site, own.clone()))
     }
 
-    /// Where a layer's routed experts are, unless they are with the rest of it.
-    pub(crate) fn site_of_experts(&self, layer: usize) -> Option<Site> {
-        self.sites().last().filter(|_| self.lent_experts.contains(&layer)).cloned()
+    /// The room for a layer's experts.
+    pub(crate) fn residence_of(&self, layer: usize) -> Residence {
+        let on_card = self.residence.on_card.filter(|_| self.lent.contains(&layer));
+        Residence { on_card, ..self.residence }
     }
 }

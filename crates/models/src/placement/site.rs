@@ -5,11 +5,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use blockdraft_backend::{Backend, Profile, Usage};
 use blockdraft_formats::Checkpoint;
 
-use super::{AwayExperts, AwayStage, experts, stage};
+use super::{AwayStage, stage};
 use crate::Quantization;
 use crate::error::Result;
-use crate::parts::{LayerNames, Ledger, Weights};
-use crate::spec;
+use crate::parts::{Ledger, Weights};
 use crate::stage::{Stage, StageSpec};
 
 /// A backend that holds some of a model. Clones share it.
@@ -25,12 +24,6 @@ pub(crate) trait Holder: Send + Sync {
         from: Source<'_>,
         spec: StageSpec<'_>,
     ) -> Result<(Box<dyn AwayStage>, Ledger)>;
-    fn experts(
-        self: Arc<Self>,
-        from: Source<'_>,
-        names: &LayerNames,
-        spec: (usize, &spec::Experts),
-    ) -> Result<(Box<dyn AwayExperts>, Ledger)>;
     fn row_bytes(&self) -> usize;
     fn row_step(&self) -> usize;
     fn usage(&self) -> Option<Usage>;
@@ -44,8 +37,6 @@ pub(crate) trait Holder: Send + Sync {
 pub(super) struct Shared<B: Backend>(Mutex<Held<B>>);
 
 pub(super) struct Held<B: Backend> {
-    /// For the experts of all layers. They go before the backend, since fields are dropped in order.
-    pub(super) buffers: [B::Buffer; 4],
     pub(super) backend: B,
     row_bytes: usize,
 }
@@ -53,11 +44,7 @@ pub(super) struct Held<B: Backend> {
 impl Site {
     /// One that holds nothing yet.
     pub fn new<B: Backend>(backend: B) -> Site {
-        Site(Arc::new(Shared(Mutex::new(Held {
-            buffers: Default::default(),
-            backend,
-            row_bytes: 0,
-        }))))
+        Site(Arc::new(Shared(Mutex::new(Held { backend, row_bytes: 0 }))))
     }
 
     /// See [`Backend::usage`].
@@ -106,39 +93,19 @@ impl<B: Backend> Shared<B> {
     pub(super) fn lock(&self) -> MutexGuard<'_, Held<B>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
-
-    fn load<T>(
-        &self,
-        (checkpoint, quantization): Source<'_>,
-        load: impl FnOnce(&mut Weights<'_, B>) -> Result<T>,
-    ) -> Result<(T, Ledger)> {
-        let held = &mut *self.lock();
-        let mut weights = Weights::new(&mut held.backend, checkpoint, quantization);
-        let loaded = load(&mut weights)?;
-        held.row_bytes += weights.row_bytes();
-        Ok((loaded, weights.into_ledger()))
-    }
 }
 
 impl<B: Backend> Holder for Shared<B> {
     fn stage(
         self: Arc<Self>,
-        from: Source<'_>,
+        (checkpoint, quantization): Source<'_>,
         spec: StageSpec<'_>,
     ) -> Result<(Box<dyn AwayStage>, Ledger)> {
-        let (stage, ledger) = self.load(from, |weights| Stage::load(weights, spec))?;
-        Ok((Box::new(stage::OnSite { stage, site: self }), ledger))
-    }
-
-    fn experts(
-        self: Arc<Self>,
-        from: Source<'_>,
-        names: &LayerNames,
-        (hidden, spec): (usize, &spec::Experts),
-    ) -> Result<(Box<dyn AwayExperts>, Ledger)> {
-        let (experts, ledger) =
-            self.load(from, |weights| crate::parts::load_routed(weights, names, hidden, spec))?;
-        Ok((Box::new(experts::OnSite { experts, hidden, site: self }), ledger))
+        let held = &mut *self.lock();
+        let mut weights = Weights::new(&mut held.backend, checkpoint, quantization);
+        let stage = Stage::load(&mut weights, spec)?;
+        held.row_bytes += weights.row_bytes();
+        Ok((Box::new(stage::OnSite { stage, site: self.clone() }), weights.into_ledger()))
     }
 
     fn row_bytes(&self) -> usize {

@@ -10,7 +10,7 @@ use super::layer::Layer;
 use super::processor::Processor;
 use super::{Parts, VisionConfig, summed_frames};
 use crate::error::Result;
-use crate::parts::{Names, Weights};
+use crate::parts::{Names, Weights, check_shape};
 use crate::{ModelConfig, ModelError};
 
 /// What the names of its tensors start with, in safetensors.
@@ -158,11 +158,7 @@ fn check_whole(checkpoint: &Checkpoint, config: &VisionConfig, target: &ModelCon
             2 => checkpoint.matrix(name)?.shape().to_vec(),
             _ => tensor.shape().to_vec(),
         };
-        if found == needed {
-            return Ok(());
-        }
-        let (file, tensor) = (tensor.file().to_owned(), name.to_owned());
-        Err(ModelError::Shape { file, tensor, found, needed: needed.to_vec() })
+        check_shape(tensor, &found, needed)
     };
     let check_pair = |stem: &str, shape: &[usize]| {
         check(&format!("{stem}.weight"), shape)?;

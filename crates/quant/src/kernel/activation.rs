@@ -29,12 +29,23 @@ impl Activation {
         S::NARROW_SUMS && (bits == 6 || bits == 8)
     }
 
-    /// Rounds `values` for weights of `bits` bits.
+    /// Whether inputs usually get a coarser scale, to [make room](room_for_bytes) for codes of `bits` bits.
+    pub(crate) const fn makes_room<S: Simd>(bits: usize) -> bool {
+        S::NARROW_SUMS && bits == 8
+    }
+
+    /// Rounds `values` for weights of `bits` bits, which may be multiplied `by_nibbles`.
     #[inline(always)]
-    pub(crate) fn new<S: Simd>(s: S, values: &[f32; 32], rule: Rule, bits: usize) -> Activation {
+    pub(crate) fn new<S: Simd>(
+        s: S,
+        values: &[f32; 32],
+        (rule, bits): (Rule, usize),
+        by_nibbles: bool,
+    ) -> Activation {
+        let by_nibbles = by_nibbles && Self::makes_room::<S>(bits);
         let halves = values.as_chunks().0;
         let (first, second, zero) = (s.load(&halves[0]), s.load(&halves[1]), s.splat(0.0));
-        let scale = if S::NARROW_SUMS && bits == 8 {
+        let scale = if Self::makes_room::<S>(bits) && !by_nibbles {
             room_for_bytes(s, first).max(room_for_bytes(s, second)).largest()
         } else {
             first.max(second).max(zero - first.min(second)).largest() * (1.0 / 127.0)
@@ -43,7 +54,7 @@ impl Activation {
         let (first, second) = ((first * inverse).round(), (second * inverse).round());
         let centre = -(1i32 << (bits - 1));
         let offsets = match rule {
-            _ if Self::has_narrow_offsets::<S>(bits) => {
+            _ if Self::has_narrow_offsets::<S>(bits) && !by_nibbles => {
                 [narrow_offset(first.to_array(), centre), narrow_offset(second.to_array(), centre)]
             }
             Rule::Centred => [centre.wrapping_mul((first + second).sum()), 0],

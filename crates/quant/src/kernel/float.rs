@@ -59,7 +59,7 @@ impl<F: Float> Kernel for F {
         }
     }
 
-    fn quantize<S: Simd>(_: S, _: &[f32; 32]) -> Activation {
+    fn quantize<S: Simd>(_: S, _: &[f32; 32], _: bool) -> Activation {
         unreachable!("float weights read float inputs")
     }
 

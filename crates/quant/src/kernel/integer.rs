@@ -132,8 +132,30 @@ impl<Sc: Scales, C: Codes> Kernel for Integer<Sc, C> {
     }
 
     #[inline(always)]
-    fn quantize<S: Simd>(s: S, values: &[f32; 32]) -> Activation {
-        Activation::new(s, values, Sc::RULE, C::UNPACKED_BITS)
+    fn quantize<S: Simd>(s: S, values: &[f32; 32], by_nibbles: bool) -> Activation {
+        Activation::new(s, values, (Sc::RULE, C::UNPACKED_BITS), by_nibbles)
+    }
+
+    fn makes_room<S: Simd>(_: S) -> bool {
+        Activation::makes_room::<S>(C::UNPACKED_BITS)
+    }
+
+    #[inline(always)]
+    fn multiply_by_nibbles<S: Simd>(
+        s: S,
+        panel: &[u8],
+        input: Input<'_>,
+        sums: &mut [[f32; LANES]],
+    ) {
+        assert!(const { Activation::makes_room::<S>(C::UNPACKED_BITS) });
+        let mut inputs = input.quantized.chunks_exact(sums.len());
+        let mut ahead = Ahead::alone(panel, input.in_streams);
+        for block in panel.chunks_exact(Self::BLOCK_BYTES) {
+            for (index, rows) in (0..Sc::SLICES).zip(&mut inputs) {
+                let w = Self::read_slice(s, block, index, &mut ahead).unpack(s);
+                slice::add_by_nibbles(s, w, rows, sums);
+            }
+        }
     }
 
     #[inline(always)]

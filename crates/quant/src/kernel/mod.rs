@@ -26,6 +26,8 @@ pub(crate) struct Input<'a> {
     pub(crate) quantized: &'a [Activation],
     /// Whether memory is the limit, on a CPU that [`ahead::prefers_streams`].
     pub(crate) in_streams: bool,
+    /// Whether they are for [`Kernel::multiply_by_nibbles`].
+    pub(crate) by_nibbles: bool,
 }
 
 pub(crate) trait Kernel {
@@ -34,7 +36,16 @@ pub(crate) trait Kernel {
     /// Decodes the row in `lane`.
     fn decode<S: Simd>(s: S, panel: &[u8], lane: usize, values: &mut [f32]);
     /// Rounds 32 inputs to the form that `multiply` reads.
-    fn quantize<S: Simd>(s: S, values: &[f32; 32]) -> Activation;
+    fn quantize<S: Simd>(s: S, values: &[f32; 32], by_nibbles: bool) -> Activation;
+    /// Whether that form is coarser on this instruction set than on others.
+    fn makes_room<S: Simd>(_: S) -> bool {
+        false
+    }
+    /// Where it is, a slower `multiply` that has the others' inputs and bits.
+    #[inline(always)]
+    fn multiply_by_nibbles<S: Simd>(_: S, _: &[u8], _: Input<'_>, _: &mut [[f32; LANES]]) {
+        unreachable!("its inputs make no room")
+    }
     /// Adds the panel's 16 outputs for each input row to `sums`.
     fn multiply<S: Simd>(s: S, panel: &[u8], input: Input<'_>, sums: &mut [[f32; LANES]]);
     /// The same for two panels, with the same bits. It is faster where there are registers for both

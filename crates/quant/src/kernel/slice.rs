@@ -39,6 +39,7 @@ pub(super) struct Stored<'a, S: Simd, C> {
 }
 
 /// A slice that has been unpacked once for many rows.
+#[derive(Clone, Copy)]
 pub(super) struct Unpacked<S: Simd> {
     quads: [S::I32; 8],
     factors: Factors<S>,
@@ -87,7 +88,8 @@ impl<S: Simd> Weights<S, 2> for [Unpacked<S>; 2] {
     }
 }
 
-/// Adds the products of `R` rows and their slices to their sums.
+/// Adds the products of `R` rows and their slices to their sums. Except under `Rule::AffineHalves`, each
+/// rounding is also that of `add_quantized` in cuda/matmul.cu.
 #[inline(always)]
 pub(super) fn add<S: Simd, Sc: Scales, C: Codes, const R: usize>(
     s: S,
@@ -145,11 +147,11 @@ pub(super) fn add<S: Simd, Sc: Scales, C: Codes, const R: usize>(
         let (scale, sum, first) =
             (s.splat(x[row].scale), s.load(sums[row]), first[row].to_floats());
         *sums[row] = match Sc::RULE {
-            Rule::Centred => (first * scale).mul_add(a, sum),
+            Rule::Centred => (first * a).mul_add(scale, sum),
             Rule::Affine => s
                 .splat_int(x[row].offsets[0])
                 .as_floats()
-                .mul_add(b, (first * scale).mul_add(a, sum)),
+                .mul_add(b, (first * a).mul_add(scale, sum)),
             Rule::CentredHalves => {
                 second[row].to_floats().mul_add(b, first * a).mul_add(scale, sum)
             }
@@ -160,6 +162,28 @@ pub(super) fn add<S: Simd, Sc: Scales, C: Codes, const R: usize>(
             }
         }
         .to_array();
+    }
+}
+
+/// The same for centred codes of 8 bits and inputs that have made no room for them. Each code goes as two
+/// nibbles, whose 16-bit sums cannot overflow.
+#[inline(always)]
+pub(super) fn add_by_nibbles<S: Simd>(
+    s: S,
+    w: Unpacked<S>,
+    rows: &[Activation],
+    sums: &mut [[f32; LANES]],
+) {
+    let (mut nibbles, mask) = ([w, w], s.splat_int(0x0f0f_0f0f));
+    for quad in 0..8 {
+        nibbles[0].quads[quad] = w.quads[quad] & mask;
+        nibbles[1].quads[quad] = w.quads[quad] >> 4 & mask;
+    }
+    for (x, sum) in rows.iter().zip(sums) {
+        let mut dots = [s.splat_int(x.offsets[0]), s.splat_int(0)];
+        dot::<S, 2, 8>(s, &mut dots, &nibbles, [x, x], 0, false);
+        let scaled = (dots[0] + (dots[1] << 4)).to_floats() * w.factors.scales[0];
+        *sum = scaled.mul_add(s.splat(x.scale), s.load(sum)).to_array();
     }
 }
 

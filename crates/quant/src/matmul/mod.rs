@@ -1,5 +1,6 @@
 //! Spreads the kernels over threads, a panel or two to a task.
 
+mod experts;
 mod stacked;
 
 use std::cell::RefCell;
@@ -9,7 +10,7 @@ use blockdraft_parallel::{Disjoint, Floats, Isa, LANES, Simd, ThreadPool, exp, v
 use bytemuck::{Pod, Zeroable};
 
 use self::stacked::Gathered;
-pub use self::stacked::{Routes, Stacked};
+pub use self::stacked::Stacked;
 use crate::Packed;
 use crate::kernel::activation::Activation;
 use crate::kernel::ahead::prefers_streams;
@@ -38,8 +39,11 @@ thread_local! {
 /// panics unless the slices hold the same number of whole rows.
 pub struct Matmul {
     isa: Isa,
+    is_portable: bool,
     quantized: [Vec<Activation>; 2],
     gathered: [Gathered; 2],
+    /// Between an expert's two matmuls.
+    expanded: Vec<f32>,
 }
 
 impl Matmul {
@@ -49,7 +53,18 @@ impl Matmul {
 
     /// Uses the kernels of `isa`.
     pub fn new(isa: Isa) -> Self {
-        Matmul { isa, quantized: Default::default(), gathered: Default::default() }
+        let (quantized, gathered, expanded) = Default::default();
+        Matmul { isa, is_portable: false, quantized, gathered, expanded }
+    }
+
+    /// The same, with the bits that every instruction set gives, and that a card gives an expert of a
+    /// [portable](crate::Format::is_portable) format. With AVX2 that costs codes of 8 bits twice the multiplies.
+    pub fn portable(isa: Isa) -> Self {
+        Matmul { is_portable: true, ..Self::new(isa) }
+    }
+
+    fn rounding(&self) -> Rounding {
+        Rounding { isa: self.isa, is_portable: self.is_portable }
     }
 
     /// Sets each output to its matrix times `x`. Neighbours of one format share the rounding of
@@ -75,7 +90,7 @@ impl Matmul {
 
     /// Multiplies one strip by matrices of one format.
     fn fill(&mut self, pool: &ThreadPool, x: &[f32], outputs: &[Output<'_>], add: bool) {
-        let input = prepare(self.isa, pool, outputs[0].matrix, x, &mut self.quantized[0]);
+        let input = prepare(self.rounding(), pool, outputs[0].matrix, x, &mut self.quantized[0]);
         pool.run(outputs.iter().map(Output::tasks).sum(), |mut task| {
             let mut out = outputs;
             while task >= out[0].tasks() {
@@ -103,7 +118,7 @@ impl Matmul {
         panels.dedup();
         for (x, y) in strips(matrix, x, y) {
             let out = Output::new(self.isa, matrix, y);
-            let input = prepare(self.isa, pool, matrix, x, &mut self.quantized[0]);
+            let input = prepare(self.rounding(), pool, matrix, x, &mut self.quantized[0]);
             pool.run(panels.len().div_ceil(out.span), |task| {
                 let own = panels.chunks(out.span).nth(task).expect("a task has panels");
                 // SAFETY: the panels differ, and `run` passes each task once.
@@ -135,13 +150,13 @@ impl Matmul {
     }
 
     fn fill_gated(&mut self, pool: &ThreadPool, x: &[f32], up: &Packed, out: &Output<'_>) {
-        let (isa, gate) = (self.isa, out.matrix);
+        let (isa, rounding, gate) = (self.isa, self.rounding(), out.matrix);
         let [for_gate, for_up] = &mut self.quantized;
-        let gate_input = prepare(isa, pool, gate, x, for_gate);
+        let gate_input = prepare(rounding, pool, gate, x, for_gate);
         let up_input = if up.format() == gate.format() {
             gate_input
         } else {
-            prepare(isa, pool, up, x, for_up)
+            prepare(rounding, pool, up, x, for_up)
         };
         pool.run(out.tasks(), |task| {
             with_sums(2 * out.span * out.rows, |sums| {
@@ -196,9 +211,15 @@ fn is_streamed(rows: usize) -> bool {
     rows < ROWS_FOR_PAIRS && *IN_STREAMS
 }
 
+#[derive(Clone, Copy)]
+struct Rounding {
+    isa: Isa,
+    is_portable: bool,
+}
+
 /// Puts `x` in the form that the kernel of `matrix` reads.
 fn prepare<'a>(
-    isa: Isa,
+    Rounding { isa, is_portable }: Rounding,
     pool: &ThreadPool,
     matrix: &Packed,
     x: &'a [f32],
@@ -207,8 +228,10 @@ fn prepare<'a>(
     let (groups, rows) = (matrix.shape().1 / 32, x.len() / matrix.shape().1);
     let in_streams = is_streamed(rows);
     if matrix.format().is_float() {
-        return Input { floats: x, quantized: &[], in_streams };
+        return Input { floats: x, quantized: &[], in_streams, by_nibbles: false };
     }
+    let by_nibbles =
+        is_portable && with_kernel!(matrix.format(), |K| vectorize!(isa, |s| K::makes_room(s)));
     if quantized.len() < groups * rows {
         quantized.resize(groups * rows, Activation::default());
     }
@@ -221,12 +244,12 @@ fn prepare<'a>(
                 for (group, values) in
                     values[row * groups + task * span..][..span_here].iter().enumerate()
                 {
-                    out[group * rows + row] = K::quantize(s, values);
+                    out[group * rows + row] = K::quantize(s, values, by_nibbles);
                 }
             }
         }));
     });
-    Input { floats: x, quantized, in_streams }
+    Input { floats: x, quantized, in_streams, by_nibbles }
 }
 
 fn with_sums(len: usize, task: impl FnOnce(&mut [[f32; LANES]])) {
@@ -246,6 +269,10 @@ fn multiply_panels(
 ) {
     let first = matrix.panel(first);
     match second.map(|second| [first, matrix.panel(second)]) {
+        // The instruction sets that need this take no pairs.
+        None if input.by_nibbles => with_kernel!(matrix.format(), |K| vectorize!(isa, |s| {
+            K::multiply_by_nibbles(s, first, input, sums)
+        })),
         None => with_kernel!(matrix.format(), |K| vectorize!(isa, |s| K::multiply(
             s, first, input, sums
         ))),

@@ -4,7 +4,7 @@ use blockdraft_cpu::Cpu;
 use blockdraft_decode::{DrafterSource, Setup};
 use blockdraft_models::{Placement, Site, Split};
 use blockdraft_runtime::{CacheDir, Checkpoint, Decoder, Isa, Reply, Request, Shape};
-use blockdraft_testkit::fixture;
+use blockdraft_testkit::{assert_refused, copy_of, fixture};
 
 use crate::request;
 use crate::scheduler::Desk;
@@ -31,7 +31,10 @@ fn on_cpus(
     folder: Option<&CacheDir>,
 ) -> Decoder {
     let ((target, drafter), cpu) = (open(names), || Cpu::new(Isa::best(), 1));
-    let placement = split.map(|own| Placement::new(own, |_| cpu().map(Site::new)).unwrap());
+    let placement = split.map(|own| {
+        let used = (1..own.layers.len()).filter(|&device| own.uses(device));
+        Placement::new(own, used.map(|_| Site::new(cpu().unwrap())).collect())
+    });
     let mut setup = Setup::new(&target);
     setup.drafter = Some(drafter.as_ref().map_or(DrafterSource::Mtp, DrafterSource::Checkpoint));
     (setup.placement, setup.context) = (placement.as_ref(), Some(400));
@@ -45,7 +48,7 @@ fn random_split(rng: &mut fastrand::Rng, layers: usize) -> Split {
     let mut cuts = [0, rng.usize(..=layers), rng.usize(..=layers), layers];
     cuts.sort();
     let layers = Vec::from_iter(cuts.windows(2).map(|pair| pair[1] - pair[0]));
-    Split { lent_experts: rng.usize(..=cuts[2]), layers }
+    Split { experts_in_memory: rng.bool().then(|| rng.usize(1..6)), layers, ..Split::default() }
 }
 
 fn traced(prompt: &[u32]) -> Request {
@@ -93,7 +96,7 @@ fn a_split_changes_no_bit_and_no_draft_in_a_batch_or_after_a_hit() {
 #[test]
 fn every_devices_cache_comes_back_from_disk() {
     for (names, layers) in [(MODELS[1], vec![1, 4, 3]), (MODELS[4], vec![1, 1, 1])] {
-        let (root, split) = (tempfile::tempdir().unwrap(), Split { layers, lent_experts: 1 });
+        let (root, split) = (tempfile::tempdir().unwrap(), Split { layers, ..Split::default() });
         let request = traced(&Vec::from_iter(0..300));
         let [cold, warm] = [(); 2].map(|()| {
             let folder = CacheDir::open(root.path(), 1 << 30, |note| panic!("{note}")).unwrap();
@@ -107,9 +110,32 @@ fn every_devices_cache_comes_back_from_disk() {
     }
 }
 
+#[test]
+fn experts_are_not_read_from_a_file_that_has_changed() {
+    let folder = copy_of("qwen3moe");
+    let target = Checkpoint::open(folder.path()).unwrap();
+    let layers = vec![blockdraft_runtime::ModelConfig::read(&target).unwrap().layers];
+    let placement = Placement::new(
+        &Split { layers, experts_in_memory: Some(1), ..Split::default() },
+        Vec::new(),
+    );
+    let mut setup = Setup::new(&target);
+    setup.placement = Some(&placement);
+    let mut decoder = Decoder::load(Cpu::new(Isa::best(), 1).unwrap(), &setup).unwrap();
+    drop(target);
+    decoder.generate(&traced(&[1, 2, 3])).unwrap();
+
+    let file = std::fs::File::options().write(true).open(folder.path().join("model.safetensors"));
+    file.unwrap().set_modified(std::time::SystemTime::UNIX_EPOCH).unwrap();
+    assert_refused(
+        decoder.generate(&traced(&[4, 5, 6])),
+        &["model.safetensors", "has been written to"],
+    );
+}
+
 #[cfg(feature = "cuda-emulated")]
 mod emulated {
-    use blockdraft_runtime::{Device, Engine, EngineBuilder, Error};
+    use blockdraft_runtime::{Device, Engine, EngineBuilder, Error, Format, Quantization};
     use blockdraft_testkit::Tensors;
 
     use super::*;
@@ -145,7 +171,7 @@ mod emulated {
         let (mut engine, golden) = (builder.memory(cap).build().unwrap(), Tensors::golden(model));
         let shares = engine.placement().to_vec();
         let dealt =
-            Vec::from_iter(shares.iter().map(|own| (own.name(), own.layers, own.expert_layers)));
+            Vec::from_iter(shares.iter().map(|own| (own.name(), own.layers, own.lent_layers)));
         for (share, held) in shares.iter().zip(engine.rehearse(CONTEXT).unwrap()) {
             let parts = share.plan.parts(CONTEXT).into_iter().filter(|part| part.0 != "driver");
             assert_eq!(
@@ -182,6 +208,64 @@ mod emulated {
         );
         assert_eq!(Vec::from_iter(dealt.iter().map(|own| &own.0)), ["cuda:1", "cuda:0", "cpu"]);
         assert!(dealt[2].1 == 0 && dealt[2].2 > 0, "experts go to the host first: {dealt:?}");
+    }
+
+    fn quantized(files: &(Checkpoint, Option<Checkpoint>), format: Format) -> EngineBuilder<'_> {
+        let builder = Engine::builder(&files.0).device(Device::CudaEmulated).context(CONTEXT);
+        builder.quantization(Quantization::To(format)).checkpoints(0)
+    }
+
+    /// Every `step`th cap that moves only experts.
+    fn check_replies_of_a_mixture(model: &str, format: Format, step: usize) {
+        let (files, mut request) = (open((model, None)), traced(&Vec::from_iter(0..40)));
+        request.max_tokens = Some(3);
+        let (builder, other) = (quantized(&files, format), crate::request(&[7; 34], 1));
+        let expected = builder.build().unwrap().generate(&request).unwrap();
+        let mut caps = shrinking_caps(builder);
+        caps.retain(|&cap| builder.arrange(Some(cap)).unwrap().unwrap().shares[1].layers == 0);
+        assert!(caps.len() > 2, "{model}");
+        for cap in caps.into_iter().step_by(step) {
+            let mut engine = builder.memory(cap).build().unwrap();
+            let case = format!("{model} in {format}, {cap}: {}", engine.placement()[1]);
+            assert_same(&engine.generate(&request).unwrap(), &expected, &case);
+            engine.generate(&other).unwrap();
+            let warm = engine.generate(&request).unwrap();
+            assert_same(&warm, &expected, &case);
+            assert_eq!(warm.cached, 0, "{case}");
+        }
+    }
+
+    #[test]
+    fn a_mixtures_reply_is_the_same_with_a_cold_cache_of_experts_a_warm_one_or_none() {
+        check_replies_of_a_mixture("qwen3moe", Format::Q4_1, 3);
+    }
+
+    #[test]
+    #[ignore = "takes minutes"]
+    fn it_is_the_same_under_every_cap_that_moves_only_experts() {
+        for (model, format) in
+            [("granitemoe", Format::Q8_0), ("qwen35moe", Format::Q5_1), ("qwen4moe", Format::Q4_0)]
+        {
+            check_replies_of_a_mixture(model, format, 1);
+        }
+    }
+
+    #[test]
+    fn a_prompt_that_the_card_reads_through_lent_weights_has_the_bits_of_steps_on_the_host() {
+        let files = open(("glimmer", None));
+        let builder = quantized(&files, Format::Q8_0);
+        let mut engine = builder.memory(shrinking_caps(builder)[1]).build().unwrap();
+        assert!(engine.placement()[1].lent_layers > 0);
+        let mut request = traced(&Vec::from_iter(0..30));
+        (request.max_tokens, request.width) = (Some(5), Some(1));
+        let stepped = engine.generate(&request).unwrap();
+        engine.generate(&crate::request(&[7], 1)).unwrap();
+        request.prompt.extend(&stepped.tokens[..4]);
+        request.max_tokens = Some(1);
+        let at_once = engine.generate(&request).unwrap();
+        assert_eq!((at_once.cached, &at_once.logprobs[..]), (0, &stepped.logprobs[4..]));
+        let kernels = engine.profile(blockdraft_runtime::Pass::Prefill(34), 0).unwrap().rows();
+        assert!(kernels.iter().any(|row| row.0 == "relay_records"));
     }
 
     #[test]
