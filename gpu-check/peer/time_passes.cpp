@@ -1,6 +1,8 @@
 // Times llama.cpp's passes for gpu-check.
 //
-//     time-passes MODEL CACHE_FORMAT CONTEXT CHUNK [DEPTH ROWS all|last REPEATS]...
+//     time-passes MODEL CACHE_FORMAT CONTEXT CHUNK THREADS CARD_LAYERS HOST_FEED_FORWARDS [DEPTH ROWS all|last REPEATS]...
+//
+// The two that follow THREADS are llama.cpp's `-ngl`, and its `--n-cpu-moe` or `--n-cpu-ffn`.
 //
 // For each group it grows the context to DEPTH, runs REPEATS passes of ROWS tokens with logits for all
 // rows or the last, and prints their seconds on one line. llama-bench would not do: it gives logits
@@ -48,9 +50,18 @@ struct Sequence {
 };
 
 int main(int count, char** args) {
-    if (count < 5 || (count - 5) % 4 != 0) fail("wrong arguments");
+    if (count < 8 || (count - 8) % 4 != 0) fail("wrong arguments");
     llama_backend_init();
-    llama_model* model = llama_model_load_from_file(args[1], llama_model_default_params());
+    llama_model_params loading = llama_model_default_params();
+    loading.n_gpu_layers = std::atoi(args[6]);
+    std::string on_host;
+    for (int layer = std::atoi(args[7]); layer-- > 0;) on_host += std::to_string(layer) + (layer ? "|" : "");
+    const std::string pattern = "blk\\.(" + on_host + ")\\.ffn_(gate|up|gate_up|down)(_exps)?\\.";
+    const llama_model_tensor_buft_override overrides[] = {{pattern.c_str(), ggml_backend_cpu_buffer_type()}, {}};
+    if (!on_host.empty()) loading.tensor_buft_overrides = overrides;
+    // Weights that stay in a mapped file are not pinned, and reach the card slowly.
+    if (!on_host.empty() || loading.n_gpu_layers >= 0) loading.load_mode = LLAMA_LOAD_MODE_NONE;
+    llama_model* model = llama_model_load_from_file(args[1], loading);
     if (!model) fail("cannot load the model");
 
     const int chunk = std::atoi(args[4]);
@@ -58,13 +69,14 @@ int main(int count, char** args) {
     settings.type_k = settings.type_v = cache_format(args[2]);
     settings.n_ctx = std::atoi(args[3]);
     settings.n_batch = settings.n_ubatch = chunk;
+    settings.n_threads = settings.n_threads_batch = std::atoi(args[5]);
     settings.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
     settings.swa_full = false;
     llama_context* context = llama_init_from_model(model, settings);
     if (!context) fail("cannot make the context");
 
     Sequence sequence = {context, llama_batch_ext_init(context), llama_vocab_n_tokens(llama_model_get_vocab(model))};
-    for (char** group = args + 5; group < args + count; group += 4) {
+    for (char** group = args + 8; group < args + count; group += 4) {
         const int depth = std::atoi(group[0]), rows = std::atoi(group[1]);
         while (sequence.length < depth) sequence.pass(std::min(chunk, depth - sequence.length), false);
         for (int left = std::atoi(group[3]); left > 0; left--) std::printf("%.7f ", sequence.pass(rows, std::string(group[2]) == "all"));

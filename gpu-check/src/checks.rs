@@ -6,8 +6,10 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use blockdraft_backend::Backend;
 use blockdraft_cuda::Cuda;
-use blockdraft_runtime::{Checkpoint, Device, Engine, KvFormat, Quantization, Request, Shape};
-use blockdraft_testkit::{DRAFTERS, Tensors, fixture};
+use blockdraft_runtime::{
+    Checkpoint, Device, Engine, Format, KvFormat, Quantization, Request, Shape,
+};
+use blockdraft_testkit::{DRAFTERS, RealModel, Sizes, Tensors, fixture};
 
 pub(crate) fn run(cuda: &mut Cuda, device: Device) -> Result<()> {
     let mut failures = 0;
@@ -27,6 +29,7 @@ pub(crate) fn run(cuda: &mut Cuda, device: Device) -> Result<()> {
     report("the engine gives the golden tokens", &mut || golden_tokens(device));
     report("no drafter changes a token", &mut || same_tokens(device));
     report("a checkpoint keeps the tokens and the drafts", &mut || checkpoints(device));
+    report("an expert has the same bits on the host", &mut || lent_experts(device));
     cuda.finish()?;
     report("a memory plan equals the allocations", &mut || plans_are_exact(cuda, device));
     ensure!(failures == 0, "{failures} checks failed");
@@ -55,6 +58,29 @@ pub(crate) fn request(prompt: Vec<u32>, tokens: usize, width: usize, shape: Shap
     (request.max_tokens, request.ignore_eos, request.trace) = (Some(tokens), true, true);
     (request.width, request.shape) = (Some(width), Some(shape));
     request
+}
+
+/// The emulator shows this for every format, but only a card can show that its own rounding agrees.
+fn lent_experts(device: Device) {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("mixture.gguf");
+    let formats = Format::ALL.iter().filter(|own| own.is_portable());
+    for &format in formats.filter(|&&own| device == Device::Cuda || own == Format::Q4_K) {
+        RealModel::QwenMixture.target(Sizes::TINY, format.into()).write(&path).unwrap();
+        let target = Checkpoint::open(&path).unwrap();
+        let builder = Engine::builder(&target).device(device).context(64);
+        let needed = builder.plan(0).unwrap().total_bytes(64);
+        let [whole, shared] = [needed, needed - 1].map(|cap| {
+            let (mut engine, mut request) = (
+                builder.memory(cap).build().unwrap(),
+                request((1..35).collect(), 2, 1, Shape::Chain),
+            );
+            assert_eq!(engine.placement().iter().any(|own| own.lent_layers > 0), cap < needed);
+            request.logprobs = Some(2);
+            engine.generate(&request).unwrap().logprobs
+        });
+        assert_eq!(shared, whole, "{format}");
+    }
 }
 
 fn plans_are_exact(cuda: &Cuda, device: Device) {

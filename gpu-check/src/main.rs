@@ -4,6 +4,7 @@
 mod checks;
 mod kernels;
 mod peer;
+mod placements;
 mod steps;
 
 use std::path::PathBuf;
@@ -33,6 +34,8 @@ enum Part {
     Attention,
     /// Whole passes of the real architectures and their drafters.
     Steps,
+    /// The same architectures in less of the card than they need, with the rest on the host.
+    Placements,
 }
 
 #[derive(Parser)]
@@ -43,7 +46,7 @@ struct Args {
         long,
         value_enum,
         value_delimiter = ',',
-        default_value = "checks,matmul,attention,steps"
+        default_value = "checks,matmul,attention,steps,placements"
     )]
     only: Vec<Part>,
     /// The rows to time.
@@ -62,6 +65,9 @@ struct Args {
     /// The formats of the model's matrices, or mixes as in published files: q4_k_m and ud-q4_k_m.
     #[arg(long, value_delimiter = ',', default_value = "q4_k_m")]
     format: Vec<Mix>,
+    /// The GiB of the card that placements may use.
+    #[arg(long, value_name = "N,..", value_delimiter = ',', default_value = "8,12,16")]
+    caps: Vec<usize>,
     /// The format of its cache.
     #[arg(long, default_value_t)]
     kv: KvFormat,
@@ -94,6 +100,14 @@ struct Setting {
 impl Setting {
     fn sizes(&self, model: RealModel) -> Sizes {
         self.shrunk.unwrap_or(model.sizes())
+    }
+
+    fn open_card(&self) -> Result<Cuda> {
+        #[cfg(feature = "emulated")]
+        if self.device == Device::CudaEmulated {
+            return Ok(Cuda::emulated()?);
+        }
+        Ok(Cuda::new()?)
     }
 
     fn percent_of_bandwidth(&self, bytes: usize, seconds: f64) -> f64 {
@@ -153,9 +167,9 @@ fn open(args: &Args) -> Result<(Cuda, Setting)> {
             prompt_rows: 32,
             ..setting
         };
-        return Ok((Cuda::emulated()?, tiny));
+        return Ok((tiny.open_card()?, tiny));
     }
-    Ok((Cuda::new()?, setting))
+    Ok((setting.open_card()?, setting))
 }
 
 fn run(args: &Args) -> Result<()> {
@@ -190,12 +204,21 @@ fn run(args: &Args) -> Result<()> {
         kernels::time_attention(&mut cuda, &setting)?;
     }
     drop(cuda);
-    if args.only.contains(&Part::Steps) {
-        let built = peer.as_ref().ok().and_then(Option::as_ref);
-        for file in
-            args.models.iter().flat_map(|&model| args.format.iter().map(move |&mix| (model, mix)))
-        {
-            steps::time(args, &setting, file, built, folder.path())?;
+    let built = peer.as_ref().ok().and_then(Option::as_ref);
+    let [has_steps, has_placements] =
+        [Part::Steps, Part::Placements].map(|own| args.only.contains(&own));
+    for &model in args.models.iter().filter(|_| has_steps || has_placements) {
+        for &mix in &args.format {
+            let (target, path) =
+                (model.target(setting.sizes(model), mix), folder.path().join("target.gguf"));
+            let pass_bytes = target.pass_bytes();
+            target.write(&path)?;
+            if has_steps {
+                steps::time(args, &setting, (model, mix, pass_bytes), built, &path)?;
+            }
+            if has_placements {
+                placements::time(args, &setting, model, built, &path)?;
+            }
         }
     }
     checked.and(peer.map(drop))

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use blockdraft_cpu::Cpu;
 use blockdraft_runtime::KvFormat;
 
 const SOURCES: [(&str, &str); 2] = [
@@ -22,6 +23,24 @@ pub(crate) struct Passes {
     pub(crate) rows: usize,
     pub(crate) is_prompt: bool,
     pub(crate) count: usize,
+}
+
+/// What llama.cpp leaves to the host.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Offload {
+    /// The layers on the card, unless that is all.
+    pub(crate) card_layers: Option<usize>,
+    /// The layers whose experts, or whose dense feed-forward, the host has.
+    pub(crate) feed_forwards: usize,
+}
+
+impl std::fmt::Display for Offload {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.card_layers {
+            Some(layers) => write!(f, "-ngl {layers}"),
+            None => write!(f, "--n-cpu-moe or --n-cpu-ffn {}", self.feed_forwards),
+        }
+    }
 }
 
 /// The program of gpu-check/peer.
@@ -65,18 +84,25 @@ impl Peer {
         Ok(Peer(program))
     }
 
-    /// The seconds of each pass of each group. The groups go deeper and deeper.
+    /// The seconds of each pass of each group. The groups go deeper and deeper. The context has room for
+    /// `least_context` tokens at least.
     pub(crate) fn time(
         &self,
         model: &Path,
-        kv: KvFormat,
+        (kv, least_context, offload): (KvFormat, usize, Offload),
         groups: &[Passes],
     ) -> Result<Vec<Vec<f64>>> {
         let context =
             groups.iter().fold(0, |end, group| group.depth.max(end) + group.rows * group.count);
+        let context = context.max(least_context);
         let chunk = groups.iter().map(|group| group.rows).max().unwrap_or(1);
         let mut command = Command::new(&self.0);
-        command.arg(model).arg(kv.to_string()).args([context, chunk].map(|n| n.to_string()));
+        command
+            .arg(model)
+            .arg(kv.to_string())
+            .args([context, chunk, Cpu::default_threads()].map(|n| n.to_string()));
+        command.arg(offload.card_layers.map_or("-1".to_owned(), |layers| layers.to_string()));
+        command.arg(offload.feed_forwards.to_string());
         for &Passes { depth, rows, is_prompt, count } in groups {
             command.args([depth, rows].map(|n| n.to_string()));
             command.arg(if is_prompt { "last" } else { "all" }).arg(count.to_string());

@@ -8,7 +8,7 @@ use blockdraft_runtime::{Checkpoint, Engine, Format, KvFormat, Pass, Shape};
 use blockdraft_testkit::{Mix, RealModel, Sizes};
 
 use crate::checks::request;
-use crate::peer::{Passes, Peer};
+use crate::peer::{Offload, Passes, Peer};
 use crate::{Args, Setting, median};
 
 /// The sequences of a timed batch.
@@ -123,18 +123,14 @@ impl Subject<'_> {
 pub(crate) fn time(
     args: &Args,
     setting: &Setting,
-    (model, mix): (RealModel, Mix),
+    (model, mix, weight_bytes): (RealModel, Mix, usize),
     peer: Option<&Peer>,
-    folder: &Path,
+    path: &Path,
 ) -> Result<()> {
-    let (sizes, paths) =
-        (setting.sizes(model), ["target.gguf", "drafter.gguf"].map(|name| folder.join(name)));
-    let target = model.target(sizes, mix);
-    let weight_bytes = target.pass_bytes();
-    target.write(&paths[0])?;
-    model.drafter(sizes, Format::Q4_K.into()).write(&paths[1])?;
+    let (sizes, paths) = (setting.sizes(model), [path, &path.with_file_name("drafter.gguf")]);
+    model.drafter(sizes, Format::Q4_K.into()).write(paths[1])?;
     let (target, drafter, started) =
-        (Checkpoint::open(&paths[0])?, Checkpoint::open(&paths[1])?, Instant::now());
+        (Checkpoint::open(paths[0])?, Checkpoint::open(paths[1])?, Instant::now());
     let builder = Engine::builder(&target).drafter(&drafter).device(setting.device).kv(args.kv);
     let engine = builder.parallel(BATCH).build()?;
     println!(
@@ -166,7 +162,11 @@ pub(crate) fn time(
         print_comparison(
             setting,
             &ours,
-            peer.time(&paths[0], args.kv, &Vec::from_iter(ours.iter().map(|own| own.0)))?,
+            peer.time(
+                paths[0],
+                (args.kv, 0, Offload::default()),
+                &Vec::from_iter(ours.iter().map(|own| own.0)),
+            )?,
         )
     })
 }

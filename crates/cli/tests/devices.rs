@@ -80,11 +80,9 @@ mod emulated {
         let flags = "--quant none --kv f32 --context 200 --draft none";
         let whole = emulated(GENERATE).with("--context", "200").with("--draft", "none").json();
         let cap = (needed(flags, &fixture("llama")) + (512 << 20) - 1).to_string();
-        // Only a card pads matrices to its tiles.
-        for (device, names, padding) in [
-            ("cuda-emulated", ["cuda:0", "cpu"], 4096),
-            ("cuda-emulated:1,0", ["cuda:1", "cuda:0"], 0),
-        ] {
+        for (device, names) in
+            [("cuda-emulated", ["cuda:0", "cpu"]), ("cuda-emulated:1,0", ["cuda:1", "cuda:0"])]
+        {
             let flags = format!("--device {device} --memory {cap}");
             let reply =
                 blockdraft(&format!("{GENERATE} --context 200 --draft none {flags}")).json();
@@ -92,12 +90,18 @@ mod emulated {
             let placement = reply["placement"].as_object().unwrap();
             assert_eq!(Vec::from_iter(placement.keys()), names);
             let all: u64 = placement.values().filter_map(|bytes| bytes.as_u64()).sum();
-            // Each device has RoPE's frequencies.
-            assert_eq!(all + padding, whole["placement"]["cuda:0"].as_u64().unwrap() + 64);
             let fit = format!(
                 "fit --model llama --quant none --kv f32 --context 200 --draft none {flags}"
             );
-            assert_eq!(blockdraft(&fit).json()["placement"], reply["placement"]);
+            let fit = blockdraft(&fit).json();
+            assert_eq!(fit["placement"], reply["placement"]);
+            let [layers, lent] =
+                ["layers", "lent_layers"].map(|key| fit["devices"][1][key].as_u64().unwrap());
+            // Only a card pads a feed-forward to its steps, a lent one has three scales, and each stage has
+            // RoPE's frequencies.
+            let padding = if names[1] == "cpu" { 4096 * (layers + lent) } else { 0 };
+            let more = 12 * lent + 64 * layers.min(1);
+            assert_eq!(all + padding, whole["placement"]["cuda:0"].as_u64().unwrap() + more);
         }
         let mut small_second = blockdraft(&format!(
             "{GENERATE} --context 200 --draft none --memory {cap} --device cuda-emulated:0,1"
@@ -196,7 +200,7 @@ fn a_plan_puts_the_mtp_head_in_place_of_a_drafter_that_has_no_room() {
     std::fs::copy(drafter, folder.path().join("dflash.gguf")).unwrap();
     // At longer contexts the head's cache outgrows this drafter, which has a window.
     let fit = |flags: &str| {
-        let mut command = blockdraft(&format!("fit --device cuda --context 1000 {flags}"));
+        let mut command = blockdraft(&format!("fit --device cuda --context 4000 {flags}"));
         command.with("--model", folder.path()).json()
     };
     let with_head = fit("--memory 1GB --draft mtp+lookup");

@@ -45,25 +45,32 @@ impl<B: Backend> Join<B> {
         states: &B::Buffer,
     ) -> Result<()> {
         let [token, normed, stream, joined, result] = &mut self.buffers;
-        b.embed(result, table, 1.0, batch)?;
-        b.rms_norm(token, result, &self.norms[0])?;
-        let mut join = |b: &mut B, out: &mut B::Buffer, state: &B::Buffer| {
-            if let [of_token, of_state] = &self.matrices[..] {
-                b.project(token, &mut [(of_token, &mut *out)])?;
+        b.embed(out, table, 1.0, batch)?;
+        b.rms_norm(token, out, &self.norms[0])?;
+        let start = |b: &mut B, [out, joined]: [&mut B::Buffer; 2], token: &B::Buffer| match &self
+            .matrices[..]
+        {
+            [of_token, _] => b.project(token, &mut [(of_token, out)]),
+            _ => b.copy_columns(joined, token, 0, 2),
+        };
+        let end = |b: &mut B, [out, joined]: [&mut B::Buffer; 2], state: &B::Buffer| {
+            if let [_, of_state] = &self.matrices[..] {
                 return b.project_add(out, state, of_state);
             }
-            b.copy_columns(joined, token, 0, 2)?;
             b.copy_columns(joined, state, 1, 2)?;
             b.project(joined, &mut [(&self.matrices[0], out)])
         };
         if self.streams == 1 {
-            b.rms_norm(normed, states, &self.norms[1])?;
-            return Ok(join(b, out, normed)?);
+            start(b, [out, joined], token)?;
+            // A buffer that is never used takes no memory.
+            b.rms_norm(token, states, &self.norms[1])?;
+            return Ok(end(b, [out, joined], token)?);
         }
         b.norm_streams(normed, states, self.streams, &self.norms[1])?;
         for own in 0..self.streams {
             b.mix_streams(stream, normed, self.streams, Mix::Only(own))?;
-            join(b, result, stream)?;
+            start(b, [result, joined], token)?;
+            end(b, [result, joined], stream)?;
             b.copy_columns(out, result, own, self.streams)?;
         }
         Ok(())

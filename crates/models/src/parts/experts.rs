@@ -1,7 +1,6 @@
 //! A mixture of experts. It stops short of adding their results to the residual.
 
 use blockdraft_backend::{self as backend, Backend, Mixture, Routing};
-use blockdraft_quant::{Encoded, Format};
 
 use super::stacks::Stored;
 use super::{LayerNames, Mlp, Scratch, Weights};
@@ -11,7 +10,8 @@ use crate::spec;
 /// The weights of one layer's mixture.
 pub(super) struct Experts<B: Backend> {
     /// With a last row for the shared expert's gate. A rounding here would change which experts run.
-    router: B::Matrix,
+    /// A plain feed-forward has none.
+    router: Option<B::Matrix>,
     routed: backend::Experts<B>,
     shared: Option<Mlp<B>>,
 }
@@ -28,7 +28,7 @@ impl<B: Backend> Experts<B> {
         let shared_gate = names.weight("mlp.shared_expert_gate", "ffn_gate_inp_shexp");
         rows.extend(shared_width.map(|_| (shared_gate, 1)));
         // First, since it confirms the count.
-        let router = weights.unrounded(&rows, hidden)?;
+        let router = Some(weights.unrounded(&rows, hidden)?);
 
         let stack = |long: &str, kind: &str| {
             Some(names.tensor(long, &format!("ffn_{kind}_exps.weight")))
@@ -76,12 +76,7 @@ impl<B: Backend> Experts<B> {
         weights.residence.on_card = Some(0);
         let routed =
             weights.experts(Routing::new(1, 1, true), stored(tensors, [hidden, width], 0, 1.0))?;
-        let router = weights.backend.matrix(&Encoded::from_floats(
-            Format::F32,
-            &vec![0.0; hidden],
-            hidden,
-        ))?;
-        Ok(Experts { router, routed, shared: None })
+        Ok(Experts { router: None, routed, shared: None })
     }
 
     /// Scores the experts for each row of `x`, and runs the shared one. It also gives back a spare buffer.
@@ -91,13 +86,19 @@ impl<B: Backend> Experts<B> {
         x: &'a B::Buffer,
         s: &'a mut Scratch<B::Buffer>,
     ) -> Result<(Mixture<'a, B>, &'a mut B::Buffer)> {
-        b.project(x, &mut [(&self.router, &mut s.scores)])?;
+        let [rows, _] = b.shape_of(x);
+        match &self.router {
+            Some(router) => b.project(x, &mut [(router, &mut s.scores)])?,
+            None if b.shape_of(&s.zeros)[0] == rows => {}
+            None => b.write(&mut s.zeros, &vec![0.0; rows], 1)?,
+        }
         if let Some(shared) = &self.shared {
             shared.expand(b, x, s)?;
             b.project(&s.expanded, &mut [(&shared.down, &mut s.branch)])?;
         }
         let shared = self.shared.as_ref().map(|_| &s.branch);
-        Ok((Mixture::new(&self.routed, x, &s.scores, shared), &mut s.expanded))
+        let scores = if self.router.is_some() { &s.scores } else { &s.zeros };
+        Ok((Mixture::new(&self.routed, x, scores, shared), &mut s.expanded))
     }
 }
 

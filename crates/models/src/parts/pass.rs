@@ -67,6 +67,8 @@ pub struct Scratch<Buffer> {
     pub(super) mixed: Buffer,
     pub(super) expanded: Buffer,
     pub(super) scores: Buffer,
+    /// The scores of a lone expert.
+    pub(super) zeros: Buffer,
     /// A sublayer's output, where that is not added as it is.
     pub(super) branch: Buffer,
     /// An indexer's queries and keys, and the groups that it chooses.

@@ -120,7 +120,7 @@ fn experts_are_not_read_from_a_file_that_has_changed() {
         Vec::new(),
     );
     let mut setup = Setup::new(&target);
-    setup.placement = Some(&placement);
+    (setup.placement, setup.lookup) = (Some(&placement), true);
     let mut decoder = Decoder::load(Cpu::new(Isa::best(), 1).unwrap(), &setup).unwrap();
     drop(target);
     decoder.generate(&traced(&[1, 2, 3])).unwrap();
@@ -212,7 +212,7 @@ mod emulated {
 
     fn quantized(files: &(Checkpoint, Option<Checkpoint>), format: Format) -> EngineBuilder<'_> {
         let builder = Engine::builder(&files.0).device(Device::CudaEmulated).context(CONTEXT);
-        builder.quantization(Quantization::To(format)).checkpoints(0)
+        builder.quantization(Quantization::To(format)).lookup().checkpoints(0)
     }
 
     /// Every `step`th cap that moves only experts.
