@@ -42,7 +42,7 @@ impl fmt::Display for Share {
         write!(f, "{} has {own}", self.name())?;
         self.experts_in_memory.map_or(Ok(()), |kept| {
             let all = self.experts;
-            write!(f, ", with room for {kept} of each one's {all} experts; reading the others from the file is slow")
+            write!(f, ", and reads from the file all but {kept} of each one's {all} experts")
         })
     }
 }

@@ -22,29 +22,26 @@ pub(crate) fn dry_site() -> Site {
 }
 
 pub(crate) fn overhead() -> Overhead {
-    Overhead { name: "program", bytes: resident_bytes() }
-}
-
-fn resident_bytes() -> usize {
-    let mut system = sysinfo::System::new();
-    let own = sysinfo::get_current_pid().ok();
-    let only_memory = sysinfo::ProcessRefreshKind::nothing().with_memory();
-    system.refresh_processes_specifics(
-        sysinfo::ProcessesToUpdate::Some(own.as_slice()),
-        false,
-        only_memory,
-    );
-    own.and_then(|pid| system.process(pid)).map_or(0, |process| process.memory() as usize)
+    Overhead { name: "program", bytes: look().1 }
 }
 
 /// The memory that this process could have in all, without swapping.
 pub(crate) fn budget() -> usize {
-    let mut system = sysinfo::System::new();
+    look().0
+}
+
+/// That, and what it has now.
+fn look() -> (usize, usize) {
+    let (mut system, own) = (sysinfo::System::new(), sysinfo::get_current_pid().ok());
+    let only_memory = sysinfo::ProcessRefreshKind::nothing().with_memory();
     system.refresh_memory();
+    system.refresh_processes_specifics(sysinfo::ProcessesToUpdate::Some(own.as_slice()), false, only_memory);
+    let process = own.and_then(|pid| system.process(pid));
+    let resident = process.map_or(0, sysinfo::Process::memory);
     // A control group's use counts files that it could drop, so only its limit is taken.
-    let limit = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
-    match system.available_memory() {
-        0 => usize::MAX,
-        available => (available + resident_bytes() as u64).min(limit) as usize,
-    }
+    let groups = [process.and_then(sysinfo::Process::cgroup_limits), system.cgroup_limits()];
+    let limits = groups.into_iter().flatten().map(|group| group.total_memory);
+    let free = Some(system.available_memory()).filter(|&bytes| bytes > 0);
+    let budget = limits.chain(free.map(|bytes| bytes + resident)).min();
+    (budget.map_or(usize::MAX, |bytes| bytes as usize), resident as usize)
 }
