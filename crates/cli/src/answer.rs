@@ -1,21 +1,38 @@
 //! Generating one reply, and printing it.
 
-use std::io::{self, Write};
+use std::io;
 use std::ops::ControlFlow;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Context, Result};
 use blockdraft_runtime::{Engine, Error, Finish, Listener, Logprobs, Reply, Request, Scheduler};
-use blockdraft_text::chat::Transcript;
+use blockdraft_text::chat::{ReplyParser, Transcript};
 use serde_json::{Value, json};
 
 use crate::devices::placement_json;
+use crate::gain;
 use crate::model_args::Loaded;
-use crate::output::{note, print};
+use crate::output::{note, prefill_bar, print};
+use crate::screen::Screen;
+
+/// How a reply is shown.
+#[derive(Default)]
+pub(crate) struct Showing<'a> {
+    /// Makes its text.
+    pub(crate) transcript: Transcript,
+    /// Tells its reasoning apart, to dim that on a terminal.
+    pub(crate) parser: Option<ReplyParser>,
+    /// Whether to print one JSON object at the end, in place of the text as it grows.
+    pub(crate) as_json: bool,
+    /// The reply stops once this is set.
+    pub(crate) interrupted: Option<&'a AtomicBool>,
+}
 
 /// Follows the tokens as well as the text, since those that end a channel's header have no text.
-struct Printer {
+struct Printer<'a> {
     transcript: Transcript,
-    is_streaming: bool,
+    screen: Option<Screen>,
+    interrupted: Option<&'a AtomicBool>,
     /// The token whose text comes next.
     token: Option<u32>,
     text: String,
@@ -23,50 +40,52 @@ struct Printer {
     reply: Option<Result<Reply, Error>>,
 }
 
-impl Printer {
-    fn write(&mut self, text: &str) {
-        self.text += text;
-        if self.is_streaming && self.written.is_ok() {
-            let mut stdout = io::stdout();
-            self.written = stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush());
+impl Printer<'_> {
+    fn write(&mut self, transcribed: &str, show: impl FnOnce(&mut Screen) -> io::Result<()>) {
+        self.text += transcribed;
+        if let (Some(screen), Ok(())) = (&mut self.screen, &self.written) {
+            self.written = show(screen);
         }
     }
 }
 
-impl Listener for &mut Printer {
+impl Listener for &mut Printer<'_> {
     fn on_token(&mut self, token: u32, _: Option<&Logprobs>) {
         self.token = Some(token);
     }
 
     fn on_text(&mut self, text: &str) -> ControlFlow<Finish> {
-        let text = self.transcript.push(self.token.take(), text);
-        self.write(&text);
+        let token = self.token.take();
+        let transcribed = self.transcript.push(token, text);
+        self.write(&transcribed, |screen| screen.show((token, text), &transcribed));
         match self.written {
             Ok(()) => ControlFlow::Continue(()),
             Err(_) => ControlFlow::Break(Finish::Cancelled),
         }
     }
 
+    fn is_gone(&self) -> bool {
+        self.interrupted.is_some_and(|flag| flag.load(Relaxed))
+    }
+
     fn on_end(&mut self, mut reply: Result<Reply, Error>) {
         if let Ok(reply) = &mut reply {
-            let rest = std::mem::take(&mut self.transcript).finish(reply.finish == Finish::Length);
-            self.write(&rest);
+            let is_cut = reply.finish != Finish::Stop;
+            let rest = std::mem::take(&mut self.transcript).finish(is_cut);
+            self.write(&rest, |screen| screen.finish(is_cut, &rest));
             reply.text = std::mem::take(&mut self.text);
         }
         self.reply = Some(reply);
     }
 }
 
-/// The reply, with the text that `transcript` makes of it.
-fn generate(
-    engine: &mut Engine,
-    request: &Request,
-    transcript: Transcript,
-    is_streaming: bool,
-) -> Result<Reply> {
+/// The reply, with the text that the transcript makes of it.
+fn generate(engine: &mut Engine, request: &Request, showing: Showing<'_>) -> Result<Reply> {
+    let Showing { transcript, parser, as_json, interrupted } = showing;
     let mut printer = Printer {
         transcript,
-        is_streaming,
+        screen: (!as_json).then(|| Screen::new(parser)),
+        interrupted,
         token: None,
         text: String::new(),
         written: Ok(()),
@@ -83,14 +102,18 @@ fn generate(
     Ok(printer.reply.expect("an idle scheduler has ended every request")?)
 }
 
-/// Generates a reply and prints it: as text while it grows, or as one JSON object at the end.
+/// Generates a reply, and prints it with its figures.
 pub(crate) fn answer(
     loaded: &mut Loaded,
     request: &Request,
-    transcript: Transcript,
-    as_json: bool,
+    showing: Showing<'_>,
 ) -> Result<Reply> {
-    let reply = generate(&mut loaded.engine, request, transcript, !as_json)?;
+    let as_json = showing.as_json;
+    let reply = generate(&mut loaded.engine, request, showing)?;
+    if reply.finish == Finish::Cancelled {
+        // Replacing the bar clears it, if the prompt was left unfinished.
+        loaded.engine.on_prefill(prefill_bar());
+    }
     if as_json {
         print(reply_json(&loaded.engine, request, &reply, &loaded.drafters))?;
     } else {
@@ -100,13 +123,19 @@ pub(crate) fn answer(
             note(format_args!("drafted {draft:?}, accepted {}", step.accepted));
         }
     }
+    let gain = gain::of(loaded, &reply);
+    if let Some(advice) = gain::advice(loaded, request, gain).filter(|_| !loaded.has_advised) {
+        note(format_args!("hint: {advice}"));
+        loaded.has_advised = true;
+    }
     note(format_args!(
-        "{} tokens, {:.1} tokens/s, τ {:.2}, draft {:.2} ms, verify {:.2} ms",
+        "{} tokens, {:.1} tokens/s, τ {:.2}, draft {:.2} ms, verify {:.2} ms{}",
         reply.tokens.len(),
         reply.decode_rate(),
         reply.tau(),
         reply.draft_ms(),
-        reply.verify_ms()
+        reply.verify_ms(),
+        gain::verdict(gain)
     ));
     Ok(reply)
 }

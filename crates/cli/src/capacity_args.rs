@@ -2,6 +2,7 @@
 
 use blockdraft_runtime::{Checkpoint, EngineBuilder};
 
+use crate::input::positions;
 use crate::model_args::within;
 
 /// Below this many weights, a request's state and scratch are small enough to have many.
@@ -19,7 +20,7 @@ pub(crate) struct CapacityArgs {
     checkpoints: Option<usize>,
     /// Tokens in the KV cache, for all requests and checkpoints together [default: for serve up to 8
     /// contexts, as memory allows; for fit one]
-    #[arg(long, value_name = "N", value_parser = within(1, i32::MAX as u64))]
+    #[arg(long, value_name = "N", value_parser = positions)]
     pub(crate) cache_tokens: Option<usize>,
 }
 

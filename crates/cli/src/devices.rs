@@ -11,6 +11,13 @@ pub(crate) struct Devices {
     pub(crate) cards: Vec<usize>,
 }
 
+impl std::fmt::Display for Devices {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let cards = Vec::from_iter(self.cards.iter().map(usize::to_string)).join(",");
+        write!(f, "{}{}{cards}", self.kind, if cards.is_empty() { "" } else { ":" })
+    }
+}
+
 pub(crate) fn parse(text: &str) -> Result<Devices> {
     let (name, list) = text.split_once(':').map_or((text, None), |(name, list)| (name, Some(list)));
     let all = [Device::Auto, Device::Cpu, Device::Cuda, Device::CudaEmulated];

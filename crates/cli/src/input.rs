@@ -8,13 +8,19 @@ use blockdraft_runtime::{ChatTemplate, Engine, Message};
 use blockdraft_text::chat::Chat;
 use blockdraft_text::with_line_feeds;
 
+use crate::output::note;
+use crate::piped;
+
 /// Far more than any context holds, and little enough to refuse an endless file quickly.
-const MAX_FILE_BYTES: u64 = 256 << 20;
+pub(crate) const MAX_FILE_BYTES: u64 = 256 << 20;
 
 #[derive(clap::Args)]
 #[group(id = "input", required = true, multiple = false)]
 pub(crate) struct TextArgs {
-    /// The text.
+    /// The text. Whatever is piped in follows it, after an empty line.
+    #[arg(value_name = "TEXT")]
+    text: Option<String>,
+    /// The text alone.
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// A file that holds the text; `-` is standard input.
@@ -23,20 +29,43 @@ pub(crate) struct TextArgs {
 }
 
 impl TextArgs {
-    pub(crate) fn read(self) -> Result<String> {
-        match self.prompt_file {
-            Some(path) => {
-                read_text(&path).with_context(|| format!("cannot read {}", path.display()))
+    pub(crate) fn read(&self) -> Result<String> {
+        self.read_with(|text| text)
+    }
+
+    /// `clean` changes what comes from a file or a pipe.
+    fn read_with(&self, clean: fn(String) -> String) -> Result<String> {
+        match (&self.text, &self.prompt_file) {
+            (Some(text), _) => {
+                let parts = [text.clone(), clean(piped::read()?)];
+                Ok(Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join("\n\n"))
             }
-            None => Ok(self.prompt.unwrap_or_default()),
+            (_, Some(path)) => read_text(path)
+                .map(clean)
+                .with_context(|| format!("cannot read {}", path.display())),
+            _ => Ok(self.prompt.clone().unwrap_or_default()),
+        }
+    }
+
+    /// Says so if text has been piped in, and is not going to be read.
+    pub(crate) fn note_unread(&self) {
+        if self.prompt.is_some() && piped::is_waiting() {
+            note(
+                "note: --prompt leaves piped text unread; to append it, give the prompt without the flag",
+            );
         }
     }
 
     /// The same, for a message: how a file ends its lines is no part of what it says.
-    pub(crate) fn read_message(self, may_be_empty: bool) -> Result<String> {
-        let Some(path) = self.prompt_file.clone() else { return self.read() };
-        let text = with_line_feeds(&self.read()?);
-        ensure!(may_be_empty || !text.is_empty(), "cannot read {}: it is empty", path.display());
+    pub(crate) fn read_message(&self, may_be_empty: bool) -> Result<String> {
+        let text = self.read_with(|text| with_line_feeds(&text))?;
+        if let Some(path) = &self.prompt_file {
+            ensure!(
+                may_be_empty || !text.is_empty(),
+                "cannot read {}: it is empty",
+                path.display()
+            );
+        }
         Ok(text)
     }
 }
@@ -81,6 +110,29 @@ pub(crate) fn chat_prompt(engine: &Engine, messages: &[Message]) -> Result<Vec<u
     Ok(template_of(engine)?.encode(engine.tokenizer(), messages)?)
 }
 
+/// A number of tokens, such as 32768 or 32k, that is at least `LEAST`.
+pub(crate) fn tokens<const LEAST: usize>(text: &str) -> Result<usize> {
+    let (number, unit) =
+        text.trim().split_at(text.trim().find(char::is_alphabetic).unwrap_or(text.trim().len()));
+    let power = ["", "k", "m"].iter().position(|own| own.eq_ignore_ascii_case(unit));
+    let count = number
+        .trim()
+        .parse::<usize>()
+        .ok()
+        .zip(power)
+        .map(|(number, power)| number.saturating_mul(1 << (10 * power)));
+    count
+        .filter(|&count| count >= LEAST)
+        .with_context(|| format!("it must be a whole number from {LEAST} up, such as 4096 or 32k"))
+}
+
+/// The same, for a context or a cache, whose positions are counted in 32 bits.
+pub(crate) fn positions(text: &str) -> Result<usize> {
+    let count = tokens::<1>(text)?;
+    ensure!(count <= i32::MAX as usize, "it may be at most {}", i32::MAX);
+    Ok(count)
+}
+
 /// A size, such as 24GiB.
 pub(crate) fn bytes(text: &str) -> Result<usize> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
@@ -93,6 +145,20 @@ pub(crate) fn bytes(text: &str) -> Result<usize> {
     ensure!(number > 0.0, "it must be above 0");
     let is_decimal = unit.ends_with('b') && !unit.contains('i');
     Ok((number * f64::powi(if is_decimal { 1000.0 } else { 1024.0 }, power as i32)) as usize)
+}
+
+#[cfg(test)]
+#[test]
+fn a_k_is_1024_tokens() {
+    assert_eq!(
+        ["7", "32k", "8K", "1m"].map(|text| positions(text).unwrap()),
+        [7, 32_768, 8192, 1 << 20]
+    );
+    assert!(
+        ["", "0", "0k", "k", "-1", "1.5k", "32kb", "2048m"]
+            .iter()
+            .all(|text| positions(text).is_err())
+    );
 }
 
 #[cfg(test)]

@@ -1,33 +1,41 @@
 //! The flags that choose and load a model and its drafter.
 
 use std::path::PathBuf;
+use std::str::FromStr;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use blockdraft_hub::{Companion, Extent, Files, HubError, Wanted, bundled, published_drafter};
 use blockdraft_runtime::{
     CacheDir, Engine, EngineBuilder, Isa, KvFormat, LearnedFile, Quantization, Saving, has_mtp,
 };
+use clap::ValueHint;
 use clap::builder::RangedU64ValueParser;
 
 use crate::capacity_args::CapacityArgs;
 use crate::devices::{self, Devices};
 use crate::drafters;
 use crate::hub::hub;
-use crate::input::bytes;
-use crate::output::{note, prefill_bar, size};
+use crate::input::{bytes, positions};
+use crate::output::{note, prefill_bar, quoted, size};
+use crate::suggest::OneOf;
 use crate::vision::{Vision, WITHOUT_TOWER};
+
+const QUANTIZATIONS: [&str; 18] = [
+    "none", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k",
+    "iq3_s", "iq4_nl", "iq4_xs", "mxfp4", "nvfp4", "f16", "bf16",
+];
 
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Model")]
 pub(crate) struct ModelArgs {
     /// A GGUF file, a checkpoint folder, or a hub id: owner/repo, owner/repo:Q4_K_M,
-    /// owner/repo@revision, or the address of its page or file.
-    #[arg(long, value_name = "MODEL", default_value = bundled::TARGET)]
+    /// owner/repo@revision, or the address of its page or file. Or any name that `models list` shows.
+    #[arg(short, long, value_name = "MODEL", env = "BLOCKDRAFT_MODEL", default_value = bundled::TARGET, value_parser = model, value_hint = ValueHint::AnyPath)]
     model: String,
     /// auto (the best at hand or on the hub, with lookup), none, lookup, mtp, bundled, a path or a hub id. Repeat
     /// it, or write NAME+lookup, to add lookup to a drafter. Given two, as in auto+mtp, it uses the faster at each
     /// length of context [default: auto]
-    #[arg(long, value_name = "DRAFTER")]
+    #[arg(long, value_name = "DRAFTER", value_hint = ValueHint::AnyPath)]
     draft: Vec<String>,
     /// The vision tower of a GGUF model, loaded only to serve or for --image [default: a
     /// *mmproj*.gguf beside the model or in its repository]
@@ -39,20 +47,18 @@ pub(crate) struct ModelArgs {
     capacity: CapacityArgs,
     #[arg(skip)]
     cache_dir: Option<CacheDir>,
-    /// Quantize float weights on load: none, q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k,
-    /// q6_k, iq3_s, iq4_nl, iq4_xs, mxfp4, nvfp4, f16 or bf16 [default: q8_0 for safetensors; a GGUF
-    /// stays as it is]
-    #[arg(long, value_name = "FORMAT", value_parser = quantization)]
+    /// Quantize float weights on load [default: q8_0 for safetensors; a GGUF stays as it is]
+    #[arg(long, value_name = "FORMAT", value_parser = OneOf { names: &QUANTIZATIONS, parse: quantization })]
     quant: Option<Quantization>,
-    /// The format of the KV cache: f32, f16, q8_0 or q4_0.
-    #[arg(long, value_name = "FORMAT", default_value_t)]
+    /// The format of the KV cache.
+    #[arg(long, value_name = "FORMAT", default_value_t, value_parser = OneOf::<KvFormat> { names: &["f32", "f16", "q8_0", "q4_0"], parse: parsed })]
     kv: KvFormat,
-    /// The most tokens in a prompt and its reply together [default: the trained length, or what fits]
-    #[arg(long, value_name = "N", value_parser = within(1, i32::MAX as u64))]
+    /// The most tokens in a prompt and its reply together, such as 4096 or 32k [default: the trained length, or what fits]
+    #[arg(short, long, value_name = "N", value_parser = positions)]
     context: Option<usize>,
     /// Where to run: auto, cpu, cuda, or cards by number as in cuda:0,1. The CPU gets what the cards cannot
     /// hold. auto takes the first NVIDIA card, and others only if it is too small.
-    #[arg(long, default_value = "auto", value_parser = devices::parse)]
+    #[arg(long, default_value = "auto", hide_possible_values = true, value_parser = OneOf { names: &["auto", "cpu", "cuda"], parse: devices::parse })]
     device: Devices,
     /// The most that each card may use, or with --device cpu the host, such as 12GiB or 12GB. fit takes it
     /// for what they have [default: what is free]
@@ -61,13 +67,24 @@ pub(crate) struct ModelArgs {
     /// CPU threads, up to as many as the system can run at once [default: one for each physical core]
     #[arg(long, value_name = "N", value_parser = within(1, 1024))]
     threads: Option<usize>,
-    /// CPU kernels: scalar, avx2 or avx512-vnni [default: the fastest that this CPU has]
-    #[arg(long)]
+    /// CPU kernels [default: the fastest that this CPU has]
+    #[arg(long, value_parser = OneOf::<Isa> { names: &["scalar", "avx2", "avx512-vnni"], parse: parsed })]
     isa: Option<Isa>,
 }
 
 pub(crate) fn within(least: u64, most: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(least..=most)
+}
+
+/// A variable that is set to nothing counts as not set.
+fn model(name: &str) -> Result<String> {
+    let is_unset =
+        name.is_empty() && std::env::var_os("BLOCKDRAFT_MODEL").is_some_and(|own| own.is_empty());
+    Ok(if is_unset { bundled::TARGET } else { name }.to_owned())
+}
+
+fn parsed<T: FromStr<Err: std::fmt::Display>>(name: &str) -> Result<T> {
+    name.parse().map_err(|error| anyhow!("{error}"))
 }
 
 fn quantization(name: &str) -> Result<Quantization> {
@@ -82,6 +99,10 @@ pub(crate) struct Loaded {
     pub(crate) engine: Engine,
     /// The drafters in use, as the command line named them.
     pub(crate) drafters: Vec<String>,
+    /// The hub id of the drafter that was published for the model, if it runs without a block drafter.
+    pub(crate) published: Option<&'static str>,
+    /// Whether the user has been told what would be faster.
+    pub(crate) has_advised: bool,
 }
 
 impl ModelArgs {
@@ -103,6 +124,31 @@ impl ModelArgs {
 
     pub(crate) fn drafters(&self) -> &[String] {
         &self.draft
+    }
+
+    /// Those that were given, besides `--draft`, as a shell takes them.
+    pub(crate) fn flags(&self) -> String {
+        let quant = self.quant.map(|own| {
+            if let Quantization::To(format) = own {
+                format.name().to_lowercase()
+            } else {
+                "none".to_owned()
+            }
+        });
+        let given = [
+            ("model", Some(self.model.clone())),
+            ("quant", quant),
+            ("kv", (self.kv != KvFormat::default()).then(|| self.kv.to_string())),
+            ("context", self.context.map(|own| own.to_string())),
+            ("device", Some(self.device.to_string()).filter(|own| own != "auto")),
+            ("memory", self.memory.map(|own| own.to_string())),
+            ("threads", self.threads.map(|own| own.to_string())),
+            ("isa", self.isa.map(|own| own.to_string())),
+        ];
+        let flags = given
+            .into_iter()
+            .filter_map(|(name, value)| Some(format!("--{name} {}", quoted(&value?))));
+        Vec::from_iter(flags).join(" ")
     }
 
     /// The same flags for another model, with its weights as they are and no drafter.
@@ -230,16 +276,20 @@ impl ModelArgs {
         let has_no_better =
             neural.and_then(|drafter| drafter.checkpoint.as_deref()).is_none_or(has_mtp);
         // For a model from the hub, it has been tried.
-        if let (true, None, Some(id)) = (
-            files.drafters.is_optional && has_no_better,
-            files.target.hub_id(),
-            published_drafter(&files.target),
-        ) {
+        let published = published_drafter(&files.target).filter(|_| has_no_better);
+        if let (true, None, Some(id)) =
+            (files.drafters.is_optional, files.target.hub_id(), published)
+        {
             note(format_args!(
                 "a drafter is published for this model; to fetch it, add --draft {id}"
             ));
         }
         engine.on_prefill(prefill_bar());
-        Ok(Loaded { drafters: drafters::names_after(&files.drafters, engine.savings()), engine })
+        Ok(Loaded {
+            drafters: drafters::names_after(&files.drafters, engine.savings()),
+            published,
+            has_advised: false,
+            engine,
+        })
     }
 }

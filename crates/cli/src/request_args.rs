@@ -5,6 +5,7 @@ use blockdraft_runtime::{Request, Sampling, Shape};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use crate::Usage;
+use crate::input::tokens;
 use crate::model_args::Loaded;
 use crate::output::note;
 
@@ -12,7 +13,7 @@ use crate::output::note;
 #[command(next_help_heading = "Reply")]
 pub(crate) struct ReplyArgs {
     /// The most tokens to generate [default: until the context is full]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = tokens::<0>)]
     max_tokens: Option<usize>,
     /// End the reply just before this text. Repeatable.
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]

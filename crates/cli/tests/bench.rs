@@ -91,6 +91,52 @@ fn the_page_stands_alone_and_escapes_its_text() {
     assert!(["<i>", "<script", "src=", "href="].iter().all(|mark| !page.contains(mark)));
 }
 
+#[cfg(unix)]
+#[test]
+fn a_report_leads_with_a_command_that_a_shell_reads_rightly() {
+    let folder = prompts();
+    let [model, page] = ["it's $my model.gguf", "report.html"].map(|name| folder.path().join(name));
+    fs::copy(blockdraft_testkit::fixture("llama/model.gguf"), &model).unwrap();
+    let bench = |flags: &str| {
+        let mut command =
+            blockdraft(&format!("bench --kv q8_0 --max-tokens 20 --ignore-eos {flags}"));
+        command
+            .with("--model", &model)
+            .with("--draft", &model)
+            .with("--prompts", folder.path().join("b.jsonl"));
+        command
+    };
+    let words_of = |line: &str| {
+        let printed = std::process::Command::new("sh")
+            .arg("-c")
+            .arg(format!("printf '%s|' {line}"))
+            .succeeds()
+            .0;
+        printed.replace(model.to_str().unwrap(), "MODEL")
+    };
+    let (text, _) = bench("--every 2").with("--html", &page).succeeds();
+    assert!(text.starts_with("Fastest here"), "{text}");
+    assert!(
+        words_of(text.lines().nth(2).unwrap())
+            .starts_with("blockdraft|serve|--model|MODEL|--kv|q8_0|--draft|")
+    );
+    assert_eq!(
+        words_of(bench("").json()["contenders"][1]["flags"].as_str().unwrap()),
+        "--draft|MODEL|"
+    );
+
+    let page = fs::read_to_string(page).unwrap();
+    assert!(
+        page.find("blockdraft serve") < page.find("<table>") && page.contains("<dt>τ</dt>"),
+        "{page}"
+    );
+    assert!(page.contains("━━</span>") && !page.contains("whisker"), "{page}");
+    assert!(
+        !text.contains("1.00 (") && bench("").succeeds().0.contains("1.00 (1.00-1.00)"),
+        "{text}"
+    );
+}
+
 #[test]
 fn a_peer_gets_the_same_prompts_and_is_timed() {
     let (address, requests) = serve(

@@ -113,6 +113,71 @@ fn usage_errors_exit_with_2() {
 }
 
 #[test]
+fn short_flags_a_bare_prompt_and_a_default_model_mean_what_the_long_ones_do() {
+    let ids = |command: &mut std::process::Command| {
+        command.with("--max-tokens", "4").json()["token_ids"].clone()
+    };
+    let expected = ids(&mut blockdraft("generate --model llama --context 1024 --prompt Hi"));
+    assert_eq!(ids(&mut blockdraft("generate Hi -m llama -c 1k")), expected);
+    assert_eq!(ids(blockdraft("generate Hi").env("BLOCKDRAFT_MODEL", "llama")), expected);
+    assert_eq!(ids(blockdraft("generate Hi -m llama").env("BLOCKDRAFT_MODEL", "qwen3")), expected);
+    assert_eq!(blockdraft("fit -m llama --device cpu --context 32k").json()["context"], 32_768);
+}
+
+#[test]
+fn piped_text_follows_a_bare_prompt_and_is_left_unread_by_the_flag() {
+    let (line, notes) =
+        ("generate -m llama --max-tokens 4 --json", file_with("\u{feff}one\r\ntwo\r\n"));
+    let reply = |prompt: &[&str], piped: std::fs::File| {
+        let (stdout, stderr) = blockdraft(line).args(prompt).stdin(piped).succeeds();
+        let reply: Value = serde_json::from_str(&stdout).unwrap();
+        (
+            [reply["prompt_tokens"].clone(), reply["token_ids"].clone()],
+            stderr.contains("piped text unread"),
+        )
+    };
+    let nothing = || tempfile::tempfile().unwrap();
+    let spelled = reply(&["--prompt", "Sum up\n\none\ntwo\n"], nothing());
+    assert_eq!(reply(&["Sum up"], notes.reopen().unwrap()), spelled);
+    let (alone, mut shared) = (reply(&["Sum up"], nothing()), notes.reopen().unwrap());
+    assert_eq!(reply(&["--prompt", "Sum up"], shared.try_clone().unwrap()), (alone.0, true));
+    assert!(!alone.1 && std::io::Seek::stream_position(&mut shared).unwrap() == 0);
+}
+
+#[test]
+fn a_mistyped_value_or_path_gets_a_suggestion() {
+    for (flags, status, meant) in [
+        ("hi -m llama --kv q8", 2, "q8_0"),
+        ("hi -m llama --quant q4k", 2, "q4_k"),
+        ("hi -m llama --device cdua", 2, "cuda"),
+        ("hi -m lama/modle.gguf", 1, "llama/model.gguf"),
+        ("hi --model=glimer", 1, "glimmer"),
+        ("hi -m llama --draft lokup", 1, "lookup"),
+        (
+            "hi -m llama --draft drafters/dflash2-speculator/config.json+lookup",
+            1,
+            "drafters/dflash2-speculators/config.json",
+        ),
+        ("hi -m glimmer --image glimmer/image.pgn", 1, "glimmer/image.png"),
+        ("-m llama --prompt-file llama/confg.json", 1, "llama/config.json"),
+    ] {
+        blockdraft(&format!("generate {flags}"))
+            .fails(status, &[&format!("did you mean {meant}?")]);
+    }
+}
+
+#[test]
+fn each_shell_gets_completions_of_commands_flags_and_values() {
+    for shell in ["bash", "zsh", "fish"] {
+        let (script, _) = blockdraft(&format!("completions {shell}")).succeeds();
+        assert!(
+            ["models", "prompt-file", "iq4_xs"].iter().all(|word| script.contains(word)),
+            "{shell}"
+        );
+    }
+}
+
+#[test]
 fn text_goes_through_the_template_unless_raw() {
     let prompt_tokens = |flags: &str| {
         blockdraft(&format!("generate --max-tokens 0 --prompt the {flags}")).json()["prompt_tokens"]

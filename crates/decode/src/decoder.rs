@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::images::ImageMarkup;
 use crate::passes::{OnBackend, Passes};
 use crate::scheduler::Disk;
-use crate::{CacheDir, Capacity, DrafterSource, Error, Intake, Language, Request, Setup};
+use crate::{CacheDir, Capacity, DrafterSource, Error, Intake, Language, Reply, Request, Setup};
 
 /// A drafter that [`Decoder::load_drafter`] has loaded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -185,6 +185,15 @@ impl Decoder {
 
     pub(crate) fn speculates(&self) -> bool {
         self.lookup || self.passes.draft_depth().is_some()
+    }
+
+    /// About how many times as fast as plain decoding its last reply was, if that ran alone. It compares the time
+    /// that the steps took with what the planner has measured of plain ones, and is None if that is too little.
+    pub fn gain_of(&self, reply: &Reply) -> Option<f64> {
+        let tokens = reply.cached + reply.prefilled + reply.tokens.len() / 2;
+        let share = self.planner.plain_share(reply.mean_width() as f32, tokens)?;
+        let step_ms = reply.draft_ms() + reply.verify_ms();
+        (step_ms > 0.0).then(|| reply.tau() * f64::from(share) * reply.verify_ms() / step_ms)
     }
 
     /// How a request would speculate. Without lookup, a chain cannot be longer than the drafter's block.

@@ -3,12 +3,17 @@
 use std::ops::ControlFlow;
 
 use blockdraft_text::TextStream;
+use blockdraft_verify::Source;
 
 use crate::error::Result;
 use crate::{Error, Finish, Logprobs, Reply};
 
 /// Follows one request in a [`Scheduler`](crate::Scheduler). Every other request waits while it runs.
 pub trait Listener {
+    /// So many of the prompt's tokens have been read or were cached, and there are more.
+    fn on_prompt(&mut self, _read: usize, _total: usize) {}
+    /// The next token had been guessed, by this source. Any other is the target's own.
+    fn on_guess(&mut self, _source: Source) {}
     /// A token has been chosen. Its text comes next, unless it is an end token.
     fn on_token(&mut self, _token: u32, _logprobs: Option<&Logprobs>) {}
     /// Text that is now certain, which may be empty. Breaking ends the reply at the last token.

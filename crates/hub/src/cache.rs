@@ -171,12 +171,22 @@ impl Snapshot {
     }
 }
 
-fn root_of(cache: &Path, repository: &str) -> PathBuf {
+pub(crate) fn root_of(cache: &Path, repository: &str) -> PathBuf {
     cache.join(format!("models--{}", repository.replace('/', "--")))
 }
 
+/// Those that have a folder in the cache.
+pub(crate) fn repositories(cache: &Path) -> Vec<String> {
+    let name_of = |root: &PathBuf| {
+        let (owner, name) =
+            root.file_name()?.to_str()?.strip_prefix("models--")?.split_once("--")?;
+        Some(format!("{owner}/{name}"))
+    };
+    entries(cache).iter().filter_map(name_of).collect()
+}
+
 /// The names of the files below a folder, with slashes.
-fn files_in(folder: &Path) -> Vec<String> {
+pub(crate) fn files_in(folder: &Path) -> Vec<String> {
     let of_entry = |path: &PathBuf| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         match path.symlink_metadata() {

@@ -4,12 +4,15 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use blockdraft_formats::Checkpoint;
+
+use crate::cache::root_of;
 use crate::error::Result;
 use crate::id::Id;
 use crate::kind::Role;
 use crate::probe::Probe;
 use crate::remote::Remote;
-use crate::{Event, Extent, HubError, Model, bundled, nearby};
+use crate::{Event, Extent, HubError, Model, apps, bundled, nearby};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -104,13 +107,26 @@ impl Hub {
             return bundled::open();
         }
         let text = name.to_str().filter(|_| !name.exists()).unwrap_or_default();
-        match Id::parse(text, &self.endpoint)? {
+        let id = self.parse(text)?;
+        let is_cached = id.as_ref().is_some_and(|id| root_of(&self.cache, &id.repository).is_dir());
+        if !text.is_empty()
+            && !is_cached
+            && let Some(theirs) = apps::find(text)
+        {
+            let model = Checkpoint::open(&theirs.files[0])?.into();
+            return Ok(Model { extent, known_tower: theirs.tower, ..model });
+        }
+        match id {
             None => Ok(Model { extent, ..nearby::open(name, role)?.into() }),
             Some(id) => self.resolve(&id, role, extent).map_err(|cause| match cause {
                 HubError::Unsupported { .. } | HubError::Format(_) | HubError::Model(_) => cause,
                 _ => HubError::Fetch { name: text.to_owned(), cause: Box::new(cause) },
             }),
         }
+    }
+
+    pub(crate) fn parse(&self, name: &str) -> Result<Option<Id>> {
+        Id::parse(name, &self.endpoint)
     }
 
     /// The same hub, for what a model can do without. It gives up at once if one short request gets no

@@ -1,6 +1,7 @@
 //! An open checkpoint, and where it came from.
 
 use std::ops::Deref;
+use std::path::PathBuf;
 
 use blockdraft_formats::Checkpoint;
 use tempfile::TempDir;
@@ -28,6 +29,8 @@ pub struct Model {
     pub(crate) origin: Option<(Snapshot, String)>,
     /// Holds the files, if they are only an outline.
     pub(crate) outline: Option<TempDir>,
+    /// The tower that the program which downloaded it says is its own.
+    pub(crate) known_tower: Option<PathBuf>,
 }
 
 impl Model {
@@ -44,7 +47,7 @@ impl Model {
 
 impl From<Checkpoint> for Model {
     fn from(checkpoint: Checkpoint) -> Model {
-        Model { checkpoint, extent: Extent::Whole, origin: None, outline: None }
+        Model { checkpoint, extent: Extent::Whole, origin: None, outline: None, known_tower: None }
     }
 }
 

@@ -154,6 +154,7 @@ impl Hub {
             extent,
             origin: Some((snapshot.clone(), entry.to_owned())),
             outline,
+            known_tower: None,
         })
     }
 

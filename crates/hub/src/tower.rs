@@ -28,7 +28,9 @@ impl Hub {
             return Ok(None);
         }
         let mut fault = None;
-        for path in beside(target).iter().filter(|p| is_gguf(p) && kind_by_name(p) == Kind::Tower) {
+        let nearby =
+            beside(target).into_iter().filter(|p| is_gguf(p) && kind_by_name(p) == Kind::Tower);
+        for path in target.known_tower.clone().into_iter().chain(nearby) {
             let opened = Checkpoint::open(path).map_err(HubError::from);
             match opened.and_then(|tower| check_tower(&tower, target).map(|()| tower)) {
                 Ok(tower) => return Ok(Some(Model::from(tower).into())),

@@ -35,7 +35,11 @@ fn look() -> (usize, usize) {
     let (mut system, own) = (sysinfo::System::new(), sysinfo::get_current_pid().ok());
     let only_memory = sysinfo::ProcessRefreshKind::nothing().with_memory();
     system.refresh_memory();
-    system.refresh_processes_specifics(sysinfo::ProcessesToUpdate::Some(own.as_slice()), false, only_memory);
+    system.refresh_processes_specifics(
+        sysinfo::ProcessesToUpdate::Some(own.as_slice()),
+        false,
+        only_memory,
+    );
     let process = own.and_then(|pid| system.process(pid));
     let resident = process.map_or(0, sysinfo::Process::memory);
     // A control group's use counts files that it could drop, so only its limit is taken.

@@ -1,139 +1,228 @@
-// Whatever a model or the server says reaches the page through textContent, so it is never markup.
+// What the page's controls do.
 
-const byId = (id) => document.getElementById(id);
-// A balancer can keep a conversation on one replica by this.
-const newId = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
-let conversation = { id: newId(), messages: [] };
-let running = null;
+import { describeModel, settings, stream } from "./api.js";
+import { add, extend, history, newChat, newReply, newestBelow } from "./chat.js";
+import { button, byId, ignoreSecondClicks, make, showError, throttled } from "./dom.js";
+import { showChat, showGrowth, showReading } from "./log.js";
+import { openRace } from "./race.js";
+import * as store from "./store.js";
 
-function add(parent, tag, className, text = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
+// A growing reply is saved this often, in milliseconds.
+const SAVING_TIME = 1000;
+// A tab keeps these fields through a reload, under a name that has the version of their form.
+const KEPT = { input: "value", system: "value", temperature: "value", limit: "value", colour: "checked", key: "value" };
+const KEPT_NAME = "blockdraft-fields-1";
+
+let chat = newChat("");
+// The images for the next message, as data addresses.
+let attached = [];
+// While a reply is written: what stops it, and the promise of its end.
+let writing = null;
+
+const report = (what) => (error) => showError(`${what}: ${error.message}`);
+
+function show() {
+  byId("send").hidden = byId("open-race").disabled = Boolean(writing);
+  byId("stop").hidden = !writing;
+  byId("legend").hidden = !byId("colour").checked;
+  showChat(chat, actions, Boolean(writing));
 }
 
-function showError(message) {
-  Object.assign(byId("error"), { textContent: message, hidden: !message });
+function showAttached(images) {
+  attached = images;
+  const removal = (index) => () => showAttached(attached.toSpliced(index, 1));
+  const each = (src, index) => button(make("img", { src, alt: "Remove this image" }), removal(index), { title: "Remove" });
+  byId("attached").replaceChildren(...images.map(each));
 }
 
-function setRunning(controller) {
-  running = controller;
-  byId("send").hidden = Boolean(controller);
-  byId("stop").hidden = !controller;
-}
-
-async function call(route, options = {}) {
-  const headers = { "content-type": "application/json", "x-conversation-id": conversation.id };
-  if (byId("key").value) headers.authorization = `Bearer ${byId("key").value}`;
-  const response = await fetch(route, { ...options, headers });
-  if (response.ok) return response;
-  if (response.status === 401) {
-    byId("key-label").hidden = false;
-    throw new Error("Enter this server's API key.");
-  }
-  const body = await response.json().catch(() => ({}));
-  throw new Error(body.error?.message ?? `The server answered ${response.status}.`);
-}
-
-// Yields the chunks that have arrived together.
-async function* batches(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let pending = ""; ; ) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("The reply was cut off.");
-    const events = (pending + value).split("\n\n");
-    pending = events.pop();
-    const data = events.map((event) => event.slice("data: ".length));
-    yield data.filter((text) => text !== "[DONE]").map((text) => JSON.parse(text));
-    if (data.includes("[DONE]")) return;
-  }
-}
-
-function showFigures(rate, tau) {
-  byId("rate").textContent = rate.toFixed(0);
-  byId("tau").textContent = tau.toFixed(2);
-}
-
-async function receive(response, reply, views) {
-  const log = byId("log");
-  let run = 1;
-  const show = ({ error, choices, progress, speculation, timings }) => {
-    if (error) throw new Error(error.message);
-    if (progress) {
-      run = progress.run;
-      showFigures(progress.tokens_per_second, progress.tau);
-    }
-    if (speculation) showFigures(timings.predicted_per_second, speculation.tau);
-    for (const [key, view] of Object.entries(views)) {
-      const text = choices[0]?.delta[key];
-      if (!text) continue;
-      reply[key] += text;
-      const shade = Math.min(5, 1 + Math.ceil(Math.log2(run)));
-      add(view, "span", `run${shade}`, text).title = `${run} in one pass`;
-    }
+async function showList() {
+  const item = ({ id, title }) => {
+    const open = button(title, () => reopen(id), { className: "open", title, ariaCurrent: id === chat.id ? "true" : null });
+    return make("li", {}, open, button("×", () => remove(id, title), { ariaLabel: "Delete this chat" }));
   };
-  for await (const batch of batches(response)) {
-    // Measuring lays the page out, which is too slow to do for each token.
-    const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-    batch.forEach(show);
-    if (isAtEnd) log.scrollTop = log.scrollHeight;
-    // A fast stream would otherwise starve clicks.
-    await new Promise((resume) => setTimeout(resume, 16));
+  byId("chats").replaceChildren(...(await store.list()).map(item));
+}
+
+function showAddress() {
+  window.history.replaceState(null, "", chat.messages.length ? `#${chat.id}` : location.pathname);
+}
+
+const save = () => store.save(chat).then(showAddress).then(showList).catch(report("This chat could not be saved"));
+
+function keepFields() {
+  const fields = Object.entries(KEPT).map(([id, property]) => [id, byId(id)[property]]);
+  sessionStorage.setItem(KEPT_NAME, JSON.stringify(Object.fromEntries(fields)));
+}
+
+async function receive(reply, request, signal) {
+  const draw = throttled(() => writing?.signal === signal && showGrowth(reply));
+  let saved = performance.now();
+  for await (const { choices: [choice], progress, speculation, timings } of stream(request, chat.id, signal)) {
+    extend(reply, choice);
+    if (choice?.prompt_progress) showReading(true, choice.prompt_progress);
+    if (choice?.source) showReading(false);
+    if (choice?.finish_reason) reply.cut = choice.finish_reason === "length" ? "length" : null;
+    if (progress || speculation) {
+      byId("rate").textContent = (progress?.tokens_per_second ?? timings.predicted_per_second).toFixed(0);
+      byId("tau").textContent = (progress ?? speculation).tau.toFixed(2);
+    }
+    if (timings) reply.tokens = timings.predicted_n;
+    draw();
+    if (performance.now() - saved < SAVING_TIME) continue;
+    saved = performance.now();
+    save();
   }
 }
 
-async function send(event) {
-  event.preventDefault();
-  const [content, log, { messages }] = [byId("input").value, byId("log"), conversation];
-  if (running || !content.trim()) return;
-  setRunning(new AbortController());
+// Has the server write the last message. If it fails or is stopped before any text, `undo` runs.
+function write(request, undo) {
+  const [controller, reply] = [new AbortController(), chat.messages[chat.leaf]];
+  const length = () => reply.content.length + reply.reasoning_content.length;
+  const [{ signal }, before] = [controller, length()];
+  const fail = (error) => {
+    if (signal.aborted) reply.cut = "stopped";
+    else showError(error.message);
+    if (length() === before) undo();
+  };
+  const end = async () => {
+    writing = null;
+    showReading(false);
+    show();
+    keepFields();
+    await save();
+  };
+  reply.cut = "interrupted";
+  writing = { controller, signal, ended: receive(reply, { ...settings(), ...request }, signal).catch(fail).then(end) };
   showError("");
+  showReading(true);
+  show();
+  byId("log").scrollTop = byId("log").scrollHeight;
+  keepFields();
+  save();
+}
+
+// Asks for a new reply below `parent`, after a new `question` if there is one.
+function ask(parent, question) {
+  const [count, leaf] = [chat.messages.length, chat.leaf];
+  if (question) add(chat, parent, { role: "user", ...question });
+  const asked = question ? chat.leaf : parent;
+  add(chat, asked, newReply());
+  write({ messages: history(chat, asked) }, () => {
+    Object.assign(chat, { messages: chat.messages.slice(0, count), leaf });
+    if (!question) return;
+    byId("input").value = [question.content, byId("input").value].filter(Boolean).join("\n\n");
+    showAttached([...question.images, ...attached]);
+  });
+}
+
+const actions = {
+  retry: (index) => writing || ask(chat.messages[index].parent),
+  edit(index, content) {
+    const { parent, images } = chat.messages[index];
+    if (!writing && (content.trim() || images.length)) ask(parent, { content, images });
+  },
+  switchTo(index) {
+    chat.leaf = newestBelow(chat, index);
+    show();
+    save();
+  },
+  resume() {
+    const reply = chat.messages[chat.leaf];
+    const before = structuredClone(reply);
+    const undo = () => Object.assign(reply, before);
+    if (reply.content) return write({ messages: history(chat, chat.leaf), continue_final_message: true }, undo);
+    // Reasoning cannot be continued, so it starts again, with more room.
+    const room = reply.cut === "length" ? { max_tokens: 4 * reply.tokens } : {};
+    Object.assign(reply, newReply());
+    write({ messages: history(chat, reply.parent), ...room }, undo);
+  },
+};
+
+function send(event) {
+  event.preventDefault();
+  const question = { content: byId("input").value, images: attached };
+  if (writing || !(question.content.trim() || attached.length)) return;
   byId("input").value = "";
-  const asked = add(log, "div", "user", content);
-  const views = { reasoning_content: add(log, "div", "reasoning"), content: add(log, "div", "assistant") };
-  log.scrollTop = log.scrollHeight;
-  const reply = { role: "assistant", reasoning_content: "", content: "" };
-  const body = {
-    messages: [...messages, { role: "user", content }],
-    stream: true,
-    stream_options: { include_progress: true },
-  };
-  if (byId("temperature").value) body.temperature = byId("temperature").valueAsNumber;
-  let isKept = true;
-  try {
-    const options = { method: "POST", body: JSON.stringify(body), signal: running.signal };
-    await receive(await call("v1/chat/completions", options), reply, views);
-  } catch (error) {
-    if (error.name !== "AbortError") showError(error.message);
-    isKept = Boolean(reply.content || reply.reasoning_content);
+  showAttached([]);
+  ask(chat.leaf, question);
+}
+
+// A reply that is being written stops, and stays in its chat.
+async function changeTo(next) {
+  writing?.controller.abort();
+  await writing?.ended;
+  chat = (await next()) ?? newChat(byId("system").value);
+  byId("system").value = chat.system;
+  byId("menu").ariaExpanded = "false";
+  showAddress();
+  show();
+  byId("log").scrollTop = byId("log").scrollHeight;
+  keepFields();
+  await showList();
+}
+
+const reopen = (id) => changeTo(() => (id ? store.load(id) : null)).catch(report("The chats cannot be opened"));
+
+async function remove(id, title) {
+  if (!confirm(`Delete “${title}”? This cannot be undone.`)) return;
+  if (id === chat.id) await reopen("");
+  await store.remove(id).then(showList).catch(report("That chat could not be deleted"));
+}
+
+function attach(files) {
+  for (const file of files) {
+    const reader = new FileReader();
+    reader.onload = () => showAttached([...attached, reader.result]);
+    reader.onerror = () => showError(`${file.name} cannot be read.`);
+    if (byId("files").accept.split(", ").includes(file.type)) reader.readAsDataURL(file);
+    else showError(`${file.name} is not a PNG, JPEG or WebP image.`);
   }
-  if (isKept) {
-    messages.push({ role: "user", content }, reply);
-  } else {
-    for (const view of [asked, ...Object.values(views)]) view.remove();
-    byId("input").value ||= content;
-  }
-  setRunning(null);
 }
 
 async function showModel() {
-  try {
-    const [model] = (await (await call("v1/models")).json()).data;
-    byId("model").textContent = `${model.id} · drafters: ${model.drafters.join(", ") || "none"}`;
-    showError("");
-  } catch (error) {
-    showError(error.message);
-  }
+  const model = await describeModel();
+  byId("model").textContent = byId("model").title = `${model.id} · drafters: ${model.drafters.join(", ") || "none"}`;
+  byId("attach").hidden = !model.takes_images;
+  byId("open-race").hidden = model.drafters.length === 0;
 }
 
-byId("form").addEventListener("submit", send);
-byId("input").addEventListener("keydown", (event) => {
+const connect = () => showModel().catch((error) => showError(error.message));
+
+ignoreSecondClicks();
+byId("form").onsubmit = send;
+byId("input").onkeydown = (event) => {
   if (event.key === "Enter" && !event.shiftKey && !event.isComposing) send(event);
-});
-byId("stop").addEventListener("click", () => running?.abort());
-byId("clear").addEventListener("click", () => {
-  running?.abort();
-  conversation = { id: newId(), messages: [] };
-  byId("log").replaceChildren();
+};
+byId("input").onpaste = (event) => {
+  if (!byId("attach").hidden) attach(event.clipboardData.files);
+};
+byId("stop").onclick = () => writing?.controller.abort();
+byId("clear").onclick = () => {
   showError("");
-});
-byId("key").addEventListener("change", showModel);
-showModel();
+  byId("input").focus();
+  reopen("");
+};
+byId("menu").onclick = () => (byId("menu").ariaExpanded = String(byId("menu").ariaExpanded !== "true"));
+byId("attach").onclick = () => byId("files").click();
+byId("files").onchange = () => {
+  attach([...byId("files").files]);
+  byId("files").value = "";
+};
+byId("open-race").onclick = () => openRace(byId("input").value.trim());
+byId("colour").onchange = show;
+byId("system").oninput = () => {
+  chat.system = byId("system").value;
+  save();
+};
+byId("key").onchange = () => {
+  showError("");
+  connect();
+};
+document.addEventListener("input", keepFields);
+document.onvisibilitychange = () => writing && save();
+window.onfocus = () => showList().catch(report("The chats cannot be listed"));
+
+for (const [id, value] of Object.entries(JSON.parse(sessionStorage.getItem(KEPT_NAME)) ?? {})) byId(id)[KEPT[id]] = value;
+byId("key-label").hidden = !byId("key").value;
+connect();
+reopen(location.hash.slice(1)).then(showList);

@@ -21,6 +21,7 @@ mod limits;
 mod lines;
 mod metrics;
 mod model;
+mod page;
 mod record;
 mod relay;
 mod respond;

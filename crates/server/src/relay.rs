@@ -5,7 +5,7 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use blockdraft_runtime::{Error, Finish, Listener, Logprobs, Reply};
+use blockdraft_runtime::{Error, Finish, Listener, Logprobs, Reply, Source};
 use blockdraft_text::Scanner;
 use blockdraft_text::chat::{Piece, ReplyParser};
 use blockdraft_verify::SamplingError;
@@ -17,7 +17,7 @@ use crate::lines::LineLimits;
 use crate::record::Recorder;
 use crate::state::State;
 
-/// What one pass has added to a reply, or with logprobs one token.
+/// What one pass has added to a reply, or with logprobs or sources one token.
 #[derive(Default)]
 pub(crate) struct Update {
     pub(crate) choice: usize,
@@ -25,6 +25,10 @@ pub(crate) struct Update {
     pub(crate) pieces: Vec<Piece>,
     pub(crate) logprobs: Option<(u32, Logprobs)>,
     pub(crate) progress: Option<Progress>,
+    /// Who gave its one token, if that was asked for.
+    pub(crate) source: Option<&'static str>,
+    /// The prompt's tokens that have been read, and all of them, while there are more to read.
+    pub(crate) prompt: Option<[usize; 2]>,
     pub(crate) end: Option<End>,
 }
 
@@ -63,6 +67,10 @@ pub(crate) struct Reading {
     pub(crate) lines: LineLimits,
     pub(crate) one_call: bool,
     pub(crate) is_streamed: bool,
+    /// Whether to tell how much of the prompt has been read.
+    pub(crate) tells_prompt: bool,
+    /// Whether to tell each token's source.
+    pub(crate) tells_sources: bool,
     /// Whether the reply is written only so that its prompt is read.
     pub(crate) is_discarded: bool,
 }
@@ -81,6 +89,8 @@ pub(crate) struct Relay {
     unsent: Vec<Update>,
     /// The token whose text comes next.
     token: Option<u32>,
+    /// Who guessed the token that comes next.
+    guess: Option<Source>,
     tokens: usize,
     /// Those before this pass.
     reported: usize,
@@ -108,6 +118,7 @@ impl Relay {
             choice,
             unsent: Vec::new(),
             token: None,
+            guess: None,
             tokens: 0,
             reported: 0,
             reasoning_tokens: 0,
@@ -189,17 +200,38 @@ impl Relay {
     }
 }
 
+fn name_of(source: Option<Source>) -> &'static str {
+    match source {
+        None => "target",
+        Some(Source::Lookup) => "lookup",
+        Some(Source::Both) => "both",
+        Some(Source::Grammar) => "grammar",
+        Some(_) => "drafter",
+    }
+}
+
 impl Listener for Relay {
+    fn on_prompt(&mut self, read: usize, total: usize) {
+        if self.reading.tells_prompt {
+            self.update().prompt = Some([read, total]);
+            self.send();
+        }
+    }
+
+    fn on_guess(&mut self, source: Source) {
+        self.guess = Some(source);
+    }
+
     fn on_token(&mut self, token: u32, logprobs: Option<&Logprobs>) {
         if self.reading.is_discarded {
             return;
         }
         (self.token, self.tokens) = (Some(token), self.tokens + 1);
-        let update = |logprobs: &Logprobs| Update {
-            logprobs: Some((token, logprobs.clone())),
-            ..Update::default()
-        };
-        self.unsent.extend(logprobs.map(update));
+        let source = Some(name_of(self.guess.take())).filter(|_| self.reading.tells_sources);
+        if logprobs.is_some() || source.is_some() {
+            let logprobs = logprobs.map(|own| (token, own.clone()));
+            self.unsent.push(Update { logprobs, source, ..Update::default() });
+        }
         self.update().tokens.push(token);
         if self.reading.end_tokens.contains(&token) {
             self.end_by(Cause::EndToken);

@@ -17,18 +17,9 @@ use crate::api::{chat::ChatCompletion, completions::Completion, messages, models
 use crate::error::{ApiError, Vendor};
 use crate::record::Recorder;
 use crate::state::State;
-use crate::{guard, respond};
+use crate::{guard, page, respond};
 
 pub(crate) type Shared = extract::State<Arc<State>>;
-
-/// The page may run only its own script, and reach only its own server.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
-                      img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
-const ASSETS: [(&str, &str, &str); 3] = [
-    ("/", "text/html; charset=utf-8", include_str!("../assets/index.html")),
-    ("/page.js", "text/javascript; charset=utf-8", include_str!("../assets/page.js")),
-    ("/page.css", "text/css; charset=utf-8", include_str!("../assets/page.css")),
-];
 
 pub(crate) fn router(state: Arc<State>) -> Router {
     let mut router = Router::new()
@@ -57,10 +48,7 @@ pub(crate) fn router(state: Arc<State>) -> Router {
         })
         .layer(middleware::from_fn_with_state(state.clone(), guard_and_count))
         .route("/health", get(health));
-    for (path, kind, text) in ASSETS {
-        let headers = [(header::CONTENT_TYPE, kind), (header::CONTENT_SECURITY_POLICY, POLICY)];
-        router = router.route(path, get((headers, text)));
-    }
+    router = page::add_to(router);
     if !state.settings.origins.is_empty() {
         router = router.layer(guard::cors(state.settings.origins.clone()));
     }

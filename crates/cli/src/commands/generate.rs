@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use blockdraft_runtime::{Image, Message};
 use blockdraft_text::chat::Transcript;
 
-use crate::answer::answer;
+use crate::answer::{Showing, answer};
 use crate::input::{TextArgs, chat_of, chat_prompt};
 use crate::model_args::ModelArgs;
 use crate::request_args::RequestArgs;
@@ -58,6 +58,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let images = args.image.iter().map(Image::open).collect::<Result<Vec<_>, _>>()?;
     let model = args.model.with_vision(vision::needed_if(!images.is_empty()));
     let (mut loaded, mut request) = args.request.prepare(|| model.load())?;
+    args.text.note_unread();
     let mut transcript = Transcript::default();
     request.prompt = match args.prompt_ids {
         Some(Ids(ids)) => ids,
@@ -71,5 +72,6 @@ pub(crate) fn run(args: Args) -> Result<()> {
     };
     request.images = images;
     request.prompt = loaded.engine.expand_images(&request)?;
-    answer(&mut loaded, &request, transcript, args.json).map(drop)
+    answer(&mut loaded, &request, Showing { transcript, as_json: args.json, ..Showing::default() })
+        .map(drop)
 }

@@ -7,6 +7,7 @@ pub(crate) mod generate;
 pub(crate) mod inspect;
 #[cfg(unix)]
 pub(crate) mod launch;
+pub(crate) mod models;
 pub(crate) mod perplexity;
 pub(crate) mod serve;
 pub(crate) mod teach;

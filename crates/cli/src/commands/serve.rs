@@ -96,7 +96,7 @@ pub(super) fn run_with(
     let vision = if args.no_vision { Vision::No } else { Vision::IfAny };
     let model = args.model.with_vision(vision).with_cache_dir(args.cache.open()?);
     let mut origin = ModelOrigin::default();
-    let (Loaded { mut engine, drafters }, defaults) = args.request.prepare(|| {
+    let (Loaded { mut engine, drafters, .. }, defaults) = args.request.prepare(|| {
         let files = model.open()?;
         origin = ModelOrigin::of(&files.target);
         let model = model.clone().with_capacity(args.capacity.for_serving(&files.target));

@@ -22,12 +22,17 @@ const MOST_DECODED_BYTES: u64 = 512 << 20;
 impl Image {
     /// Reads a PNG, JPEG or WebP file, whatever its name ends in.
     pub fn open(path: impl AsRef<Path>) -> Result<Image> {
+        Image::decode(&path.as_ref().display().to_string(), &Image::read_file(&path)?)
+    }
+
+    /// The bytes of such a file, for a caller that keeps them.
+    pub fn read_file(path: impl AsRef<Path>) -> Result<Vec<u8>> {
         let file = path.as_ref().display().to_string();
         let mut bytes = Vec::new();
         let read = std::fs::File::open(path)
             .and_then(|source| source.take(MOST_FILE_BYTES + 1).read_to_end(&mut bytes));
         let cause = match read {
-            Ok(len) if len as u64 <= MOST_FILE_BYTES => return Image::decode(&file, &bytes),
+            Ok(len) if len as u64 <= MOST_FILE_BYTES => return Ok(bytes),
             Ok(_) => format!("it is larger than {} MiB", MOST_FILE_BYTES >> 20),
             Err(error) => error.to_string(),
         };

@@ -7,7 +7,7 @@ use blockdraft_kv::{ImageSpan, PAGE_LEN, PrefixCache, Scope, Text};
 use blockdraft_models::Pixels;
 use blockdraft_text::chat::ReasoningLimit;
 use blockdraft_text::{Grammar, Scout, Tokenizer};
-use blockdraft_verify::{Constraint, Guesser, Planner, Sampler, Speculation, Step, Tree};
+use blockdraft_verify::{Constraint, Guesser, Planner, Sampler, Source, Speculation, Step, Tree};
 
 use super::copying::Copying;
 use super::stored::Restore;
@@ -198,7 +198,7 @@ impl<'a> Job<'a> {
     pub(super) fn follow(
         &mut self,
         passes: &mut dyn Passes,
-        tree: &Tree,
+        (tree, sources): (&Tree, &[Source]),
         first_row: usize,
         walked: &[Step],
     ) -> Result<Vec<usize>> {
@@ -229,11 +229,12 @@ impl<'a> Job<'a> {
             match chosen {
                 Ok(token) => {
                     let logprobs = self.logprobs.map(|top| Logprobs::new(&logits, token, top));
+                    // The backend's walk knows nothing of a dictated token.
+                    next = tree.child(node, token).filter(|_| dictated.is_none());
+                    next.inspect(|child| self.writer.listener.on_guess(sources[child - 1]));
                     self.writer.push(token, logprobs);
                     self.tokens.push(token);
                     self.reasoning_limit.iter_mut().for_each(|limit| limit.push(token));
-                    // The backend's walk knows nothing of a dictated token.
-                    next = tree.child(node, token).filter(|_| dictated.is_none());
                 }
                 Err(error) => self.writer.fail(error),
             }

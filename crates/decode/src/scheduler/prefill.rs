@@ -53,6 +53,8 @@ impl Scheduler<'_> {
                 job.start_guessing(&self.decoder.planner, &self.decoder.intake.tokenizer);
                 job.writer.reply.decode_time = indexing.elapsed();
                 job.writer.end_pass();
+            } else if job.writer.reply.tokens.is_empty() {
+                job.writer.listener.on_prompt(read, job.tokens.len());
             }
         }
         for job in decoding.into_iter().filter(|_| !self.reads_first) {
@@ -110,7 +112,7 @@ fn run(
     if !ending.is_empty() {
         let walks = walk(passes, &mut ending, &Vec::from_iter(&roots))?;
         for (row, job) in ending.into_iter().enumerate() {
-            job.follow(passes, &roots[row], row, &walks[row])?;
+            job.follow(passes, (&roots[row], &[]), row, &walks[row])?;
         }
     }
     passes.keep_chunks(chunks)

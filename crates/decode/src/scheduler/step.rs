@@ -60,8 +60,9 @@ impl Decoder {
         let writing = Instant::now();
         let mut paths = Vec::new();
         let mut first_row = 0;
-        for ((job, tree), walked) in jobs.iter_mut().zip(&trees).zip(&walks) {
-            paths.push(job.follow(passes, tree, first_row, walked)?);
+        for ((job, Draft { tree, sources, .. }), walked) in jobs.iter_mut().zip(&drafts).zip(&walks)
+        {
+            paths.push(job.follow(passes, (tree, sources), first_row, walked)?);
             first_row += tree.width();
         }
         // A reader or a grammar costs the same for each token, so it is no part of a pass's cost.

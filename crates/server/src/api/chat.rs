@@ -118,6 +118,12 @@ impl Api for ChatCompletion {
             .iter()
             .try_for_each(|key| options::refuse_if_on(&body.at(key), 0.0))?;
 
+        let stream = body.at("stream_options").object()?;
+        let is_asked =
+            |key| stream.at(key).or_default().map(|is_on: bool| is_on && ask.reading.is_streamed);
+        (ask.reading.tells_prompt, ask.reading.tells_sources) =
+            (is_asked("include_prompt_progress")?, is_asked("include_sources")?);
+
         let input = conversation(state, body)?;
         let choice = |index| {
             let message = json!({ "role": "assistant", "content": null, "refusal": null });
@@ -148,6 +154,13 @@ impl Api for ChatCompletion {
             chunks.resize(chunks.len().max(1), delta(index, json!({})));
             chunks[0]["logprobs"] = json!({ "content": [entry] });
             push(&mut whole["logprobs"]["content"], entry);
+        }
+        if let Some(source) = update.source {
+            chunks.iter_mut().for_each(|chunk| chunk["source"] = source.into());
+        }
+        if let Some([read, total]) = update.prompt {
+            chunks.push(delta(index, json!({})));
+            chunks[0]["prompt_progress"] = json!({ "read": read, "total": total });
         }
         chunks
             .into_iter()

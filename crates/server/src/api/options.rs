@@ -68,6 +68,9 @@ pub(super) fn ask(
     read_penalty_window(state, &body.at("repeat_last_n"), &mut request.sampling)?;
     request.max_tokens = max_tokens.or(request.max_tokens);
     request.ignore_eos = body.at("ignore_eos").get()?.unwrap_or(request.ignore_eos);
+    if body.at("speculate").get()? == Some(false) {
+        request.width = Some(1);
+    }
     #[cfg(feature = "scripted")]
     if let Some(script) = body.at("script").get()? {
         let tokens = state.intake.tokenizer().encode(script);

@@ -277,3 +277,18 @@ def test_an_overflow_has_openais_code_and_a_full_context_says_length(llama):
     assert refusal.value.code == "context_length_exceeded"
     full = llama.chat([{"role": "user", "content": "~" * 4060}], logit_bias={"510": -100})
     assert (full.usage.total_tokens, full.choices[0].finish_reason) == (4096, "length")
+
+
+def test_a_stream_can_tell_its_prompts_progress_and_each_tokens_source(llama):
+    def chunks(**fields):
+        options = {"include_prompt_progress": True, "include_sources": True}
+        messages = [{"role": "user", "content": f"{fields} " + "x y " * 100}]
+        extra = {"ignore_eos": True, "stream_options": options, **fields}
+        stream = llama.chat(messages, stream=True, max_tokens=60, extra_body=extra)
+        return [chunk.to_dict()["choices"][0] for chunk in stream]
+
+    drafted, plain = chunks(), chunks(speculate=False)
+    read = [own["prompt_progress"] for own in drafted if "prompt_progress" in own]
+    assert read and all(0 < own["read"] < own["total"] for own in read)
+    sources = [{own["source"] for own in reply if "source" in own} for reply in (drafted, plain)]
+    assert sources[0] <= {"target", "drafter", "lookup", "both"} and sources[1] == {"target"}

@@ -37,6 +37,9 @@ const MOST_HOPE: f32 = 1.5;
 /// of the passes, and then nothing would correct them.
 const MOST_RESTORED_SHIFT: f32 = 0.15;
 
+/// The standard deviation, of its logarithm, within which a ratio of two times counts as measured.
+const KNOWN_SHARE: f32 = 0.12;
+
 /// Variances to add to a curve, when the truth may have moved.
 #[derive(Clone, Copy)]
 struct Doubt {
@@ -168,6 +171,14 @@ impl Costs {
         Curve(weights)
     }
 
+    /// The time of a size of 1 over that of `size`, unless the passes so far leave that in doubt.
+    pub(super) fn share_of_smallest(&self, size: f32, load: usize) -> Option<f32> {
+        let (belief, mut added) = (self.best_belief(band_of(load)), terms(size));
+        added[LEVEL] = 0.0;
+        let share = (-dot(&belief.mean, &added)).exp().clamp(size.recip(), 1.0);
+        (belief.variance(&added) <= KNOWN_SHARE.powi(2)).then_some(share)
+    }
+
     pub(super) fn observe(&mut self, size: usize, load: usize, seconds: f32) {
         let band = band_of(load);
         if !self.timed.contains_key(&band) {
@@ -215,6 +226,11 @@ mod tests {
             let curve = costs.curve(load);
             let ratio = curve.seconds(size as f32) / curve.seconds(1.0) / truth(size, load);
             assert!((0.93..1.07).contains(&ratio), "size {size}, load {load}: {ratio}");
+            let share = costs.share_of_smallest(size as f32, load).unwrap() * truth(size, load);
+            assert!((0.93..1.07).contains(&share), "size {size}, load {load}: {share}");
         }
+        let mut one_size = Costs::new(10.0);
+        (0..150).for_each(|_| one_size.observe(8, 1, 0.01));
+        assert_eq!(one_size.share_of_smallest(8.0, 1), None);
     }
 }

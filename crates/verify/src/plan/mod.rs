@@ -361,6 +361,12 @@ impl Planner {
             self.steps_since_restoring.map(|steps| steps.saturating_add(1));
     }
 
+    /// The time of a plain pass over that of one with so many `rows`, after `tokens` tokens. It is None until
+    /// enough passes of both kinds have been timed.
+    pub fn plain_share(&self, rows: f32, tokens: usize) -> Option<f32> {
+        self.pass_costs.share_of_smallest(rows.max(1.0), tokens / SHORT_CONTEXT)
+    }
+
     fn market(&self, guessers: &[&Guesser]) -> Market {
         let costs = self.pass_costs.curve(context(guessers));
         let sequences = guessers.len() as f32;

@@ -8,6 +8,7 @@ use super::Args;
 use super::peer::Peer;
 use crate::drafters::choice;
 use crate::hub::hub;
+use crate::output::quoted;
 use crate::request_args::Width;
 
 pub(super) const PLAIN: &str = "plain";
@@ -80,7 +81,7 @@ pub(super) fn load(
             let rest =
                 String::from_iter(chain.into_iter().chain(width.map(|w| format!(" --width {w}"))));
             let name = label.clone() + &rest.replace(" --shape", "").replace(" --width", "");
-            let flags = format!("--draft {label}{rest}");
+            let flags = format!("--draft {}{rest}", quoted(&label));
             if contenders.iter().all(|known| known.name != name) {
                 let setting =
                     Setting { neural, lookup: drafters.lookup, width, shape, flags, bytes };

@@ -22,12 +22,12 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use self::contenders::Way;
 use self::peer::Peer;
-use self::report::{Figures, Overall, Report};
+use self::report::{Advice, Figures, Overall, Report};
 use self::scenario::{Preparer, Scenario};
 use self::trials::Runner;
 use self::workloads::{AGENT, Workload};
 use crate::capacity_args::CapacityArgs;
-use crate::input::read_text;
+use crate::input::{read_text, tokens};
 use crate::model_args::{ModelArgs, within};
 use crate::output::{note, print};
 use crate::request_args::{ReplyArgs, Width, shapes, width};
@@ -62,7 +62,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "S,..", value_delimiter = ',', default_value = "tree", value_parser = shapes())]
     shape: Vec<Shape>,
     /// Tokens of other text to put before each prompt.
-    #[arg(long, value_name = "N,..", alias = "depths", value_delimiter = ',', default_value = "0")]
+    #[arg(long, value_name = "N,..", alias = "depths", value_delimiter = ',', default_value = "0", value_parser = tokens::<0>)]
     depth: Vec<usize>,
     /// That text, repeated as needed [default: built-in prompts]
     #[arg(long, value_name = "FILE")]
@@ -180,8 +180,10 @@ fn compare(args: &Args) -> Result<Report> {
     bar.finish_and_clear();
 
     let mut with_ways = results.iter().zip(contenders.iter().cycle());
+    let overall = Vec::from_iter(contenders.iter().map(|own| Overall::of(own, &results)));
     Ok(Report {
         version: report::VERSION,
+        advice: Advice::of(&overall, &args.model),
         model: args.model.name().to_owned(),
         device,
         temperature: template.sampling.temperature,
@@ -189,7 +191,7 @@ fn compare(args: &Args) -> Result<Report> {
         max_tokens,
         same_tokens: with_ways
             .all(|(f, own)| f.differing_replies == 0 || matches!(own.way, Way::Peer(_))),
-        contenders: contenders.iter().map(|own| Overall::of(own, &results)).collect(),
+        contenders: overall,
         results,
     })
 }

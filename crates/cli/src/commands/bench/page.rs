@@ -22,6 +22,7 @@ fn contender(figures: &Figures) -> Value {
     json!({
         "name": figures.contender,
         "ratio": figures.against_plain,
+        "has_spread": figures.trials > 1,
         "acceptance": Vec::from_iter(figures.acceptance_by_position.iter().take(MOST_POSITIONS)),
         "sample": Vec::from_iter(runs.map(|(text, source)| json!([text, class(*source)]))),
     })
@@ -39,7 +40,9 @@ pub(super) fn render(report: &Report) -> Result<String> {
     let values = json!({
         "version": report.version,
         "title": report.title(),
-        "conclusions": report.conclusions(),
+        "verdict": report.verdict(),
+        "advice": report.advice,
+        "terms": report.terms(),
         "overall": report.overall_table(),
         "scenarios": Vec::from_iter(scenarios),
         "largest": ratios.map(|ratio| ratio.upper_quartile.max(ratio.value)).fold(1.0, f64::max),

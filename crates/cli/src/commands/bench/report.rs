@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::contenders::{Contender, MTP, Way};
 use super::scenario::Scenario;
 use super::trials::Trial;
+use crate::model_args::ModelArgs;
 
 /// Changes if a field of the JSON or the HTML report goes, or changes its meaning.
 pub(super) const VERSION: u32 = 1;
@@ -14,6 +15,8 @@ pub(super) const VERSION: u32 = 1;
 #[derive(Serialize)]
 pub(super) struct Report {
     pub(super) version: u32,
+    /// None if no reply was long enough to time.
+    pub(super) advice: Option<Advice>,
     pub(super) model: String,
     pub(super) device: String,
     pub(super) temperature: f32,
@@ -23,6 +26,15 @@ pub(super) struct Report {
     pub(super) same_tokens: bool,
     pub(super) contenders: Vec<Overall>,
     pub(super) results: Vec<Figures>,
+}
+
+/// The fastest of our own contenders.
+#[derive(Serialize)]
+pub(super) struct Advice {
+    pub(super) contender: String,
+    pub(super) against_plain: f64,
+    /// For a POSIX shell.
+    pub(super) command: String,
 }
 
 #[derive(Serialize)]
@@ -175,6 +187,17 @@ fn sample(reply: &Reply, tokenizer: &Tokenizer) -> Result<Vec<(String, Option<So
         }
     }
     Ok(runs)
+}
+
+impl Advice {
+    pub(super) fn of(contenders: &[Overall], model: &ModelArgs) -> Option<Advice> {
+        let own = contenders
+            .iter()
+            .filter_map(|own| Some((own.against_plain?, own.flags.as_ref()?, &own.name)));
+        let (against_plain, flags, name) = own.max_by(|one, other| one.0.total_cmp(&other.0))?;
+        let command = format!("blockdraft serve {} {flags}", model.flags());
+        Some(Advice { contender: name.clone(), against_plain, command })
+    }
 }
 
 impl Overall {

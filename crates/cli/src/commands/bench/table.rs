@@ -5,16 +5,64 @@ use crate::output::size;
 
 /// The first row is the heading.
 pub(super) type Table = Vec<Vec<String>>;
-type Column = (&'static str, fn(&Figures) -> String);
+/// A heading, what it means, and its cell.
+type Column = (&'static str, &'static str, fn(&Figures) -> String);
+
+const COLUMNS: [Column; 12] = [
+    ("", "", |f| f.contender.clone()),
+    (
+        "session s",
+        "the seconds of a whole session of an agent, with the reading of its prompts",
+        |f| number(f.session_seconds, 1),
+    ),
+    ("tokens/s", "tokens written in a second, after the first", |f| number(f.tokens_per_second, 1)),
+    (
+        "× plain",
+        "times as fast as plain decoding, which guesses nothing. Brackets hold the middle half of several rounds",
+        |f| ratio(f, f.against_plain),
+    ),
+    ("× MTP", "the same against the drafter that comes with the model, its MTP head", |f| {
+        ratio(f, f.against_mtp)
+    }),
+    ("τ", "the tokens that each pass of the model gives; plain decoding gets 1", |f| {
+        number(f.tau, 2)
+    }),
+    (
+        "% at 1/2/4/8",
+        "the share of passes in which at least so many guesses were right",
+        acceptance,
+    ),
+    ("width", "the tokens that a pass checks: the last one, and the guesses", |f| {
+        number(f.mean_width, 1)
+    }),
+    ("draft ms", "the time spent guessing, for each pass", |f| number(f.draft_ms, 2)),
+    ("verify ms", "the time of a pass", |f| number(f.verify_ms, 2)),
+    ("first token ms", "the wait for a reply to start", |f| number(Some(f.first_token_ms), 0)),
+    ("differing", "replies that are not plain decoding's; only another engine's may be", |f| {
+        f.differing_replies.to_string()
+    }),
+];
+const OVERALL: [(&str, &str); 2] = [
+    ("× plain, overall", "the geometric mean over the workloads"),
+    ("extra memory", "what a drafter adds, with 4,096 tokens of context"),
+];
 
 fn number(value: Option<f64>, decimals: usize) -> String {
     value.map_or("-".to_owned(), |value| format!("{value:.decimals$}"))
 }
 
-fn ratio(ratio: Option<Ratio>) -> String {
-    ratio.map_or("-".to_owned(), |Ratio { value, lower_quartile, upper_quartile, .. }| {
-        format!("{value:.2} ({lower_quartile:.2}-{upper_quartile:.2})")
-    })
+fn ratio(figures: &Figures, ratio: Option<Ratio>) -> String {
+    match ratio {
+        Some(Ratio { value, lower_quartile, upper_quartile, .. }) if figures.trials > 1 => {
+            format!("{value:.2} ({lower_quartile:.2}-{upper_quartile:.2})")
+        }
+        _ => number(ratio.map(|own| own.value), 2),
+    }
+}
+
+/// Those that have a figure for any of `results`.
+fn columns(results: &[Figures]) -> impl Iterator<Item = &Column> + Clone {
+    COLUMNS.iter().filter(|(.., cell)| results.iter().any(|f| cell(f) != "-"))
 }
 
 fn acceptance(figures: &Figures) -> String {
@@ -41,28 +89,13 @@ impl Report {
     }
 
     pub(super) fn scenario_table(results: &[Figures]) -> Table {
-        let columns: [Column; 12] = [
-            ("", |f| f.contender.clone()),
-            ("session s", |f| number(f.session_seconds, 1)),
-            ("tokens/s", |f| number(f.tokens_per_second, 1)),
-            ("× plain", |f| ratio(f.against_plain)),
-            ("× MTP", |f| ratio(f.against_mtp)),
-            ("τ", |f| number(f.tau, 2)),
-            ("% at 1/2/4/8", acceptance),
-            ("width", |f| number(f.mean_width, 1)),
-            ("draft ms", |f| number(f.draft_ms, 2)),
-            ("verify ms", |f| number(f.verify_ms, 2)),
-            ("first token ms", |f| number(Some(f.first_token_ms), 0)),
-            ("differing", |f| f.differing_replies.to_string()),
-        ];
-        let filled = columns.iter().filter(|(_, cell)| results.iter().any(|f| cell(f) != "-"));
-        let heading = filled.clone().map(|column| column.0.to_owned()).collect();
-        let rows = results.iter().map(|f| filled.clone().map(|(_, cell)| cell(f)).collect());
+        let heading = columns(results).map(|column| column.0.to_owned()).collect();
+        let rows = results.iter().map(|f| columns(results).map(|(.., cell)| cell(f)).collect());
         [heading].into_iter().chain(rows).collect()
     }
 
     pub(super) fn overall_table(&self) -> Table {
-        let heading = ["", "× plain, geometric mean", "extra memory"].map(str::to_owned).to_vec();
+        let heading = ["", OVERALL[0].0, OVERALL[1].0].map(str::to_owned).to_vec();
         let rows = self.contenders.iter().map(|overall| {
             let memory =
                 overall.memory_bytes.map_or("-".to_owned(), |bytes| size(bytes).to_string());
@@ -71,23 +104,18 @@ impl Report {
         [heading].into_iter().chain(rows).collect()
     }
 
-    /// What to run, and how to read the tables.
-    pub(super) fn conclusions(&self) -> Vec<String> {
-        let own =
-            self.contenders.iter().filter_map(|c| Some((c.against_plain?, c.flags.as_ref()?)));
-        let fastest = own.max_by(|a, b| a.0.total_cmp(&b.0));
-        let mut lines = vec![
-            "Brackets hold the middle half of the rounds. \"% at N\" is the share of steps that accepted N drafts or more."
-                .to_owned(),
-        ];
-        lines.extend(
-            self.same_tokens
-                .then(|| "Every reply of blockdraft's had the ids of plain decoding.".to_owned()),
-        );
-        lines.extend(fastest.map(|(ratio, flags)| {
-            format!("Fastest here, at {ratio:.2} times plain decoding: {flags}")
-        }));
-        lines
+    /// What comes before the command to run.
+    pub(super) fn verdict(&self) -> Option<String> {
+        let ratio = self.advice.as_ref()?.against_plain;
+        let same = if self.same_tokens { ", with the same replies" } else { "" };
+        Some(format!(
+            "Fastest here, at {ratio:.2} times plain decoding{same}. Use these flags with serve, launch, chat or generate:"
+        ))
+    }
+
+    /// Each heading that is shown, with its meaning.
+    pub(super) fn terms(&self) -> Vec<(&'static str, &'static str)> {
+        columns(&self.results).skip(1).map(|column| (column.0, column.1)).chain(OVERALL).collect()
     }
 
     pub(super) fn text(&self) -> String {
@@ -98,8 +126,15 @@ impl Report {
             table[0][0] = title;
             aligned(&table)
         });
-        let parts =
-            [self.title()].into_iter().chain(sections).chain([self.conclusions().join("\n")]);
+        let advice = self
+            .verdict()
+            .zip(self.advice.as_ref())
+            .map(|(verdict, own)| format!("{verdict}\n\n    {}", own.command));
+        let terms = Vec::from_iter(
+            self.terms().iter().map(|(term, meaning)| format!("{term:<18}{meaning}")),
+        )
+        .join("\n");
+        let parts = advice.into_iter().chain([self.title()]).chain(sections).chain([terms]);
         Vec::from_iter(parts).join("\n\n")
     }
 }

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 
 use super::settings::{File, Settings};
+use crate::output::quoted;
 
 /// The commands run in a subshell, so the shell that they are pasted into keeps its variables. They
 /// have no comments, which an interactive zsh would run.
@@ -27,12 +28,4 @@ pub(super) fn write(program: &str, settings: &Settings) -> Result<String> {
     }
     lines.push(words.join(" "));
     Ok(format!("(\n  {}\n)", lines.join("\n  ")))
-}
-
-fn quoted(text: &str) -> String {
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_./:,".contains(&byte);
-    if !text.is_empty() && text.bytes().all(is_plain) {
-        return text.to_owned();
-    }
-    format!("'{}'", text.replace('\'', r"'\''"))
 }
