@@ -7,6 +7,7 @@ mod common;
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Command};
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
@@ -32,7 +33,12 @@ struct Terminal {
 }
 
 impl Terminal {
-    fn open(mut command: Command) -> Terminal {
+    fn open(command: Command) -> Terminal {
+        Terminal::with_history(command, Path::new("off"))
+    }
+
+    fn with_history(mut command: Command, history: &Path) -> Terminal {
+        command.env("BLOCKDRAFT_HISTORY", history);
         let ours = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY).unwrap();
         rustix::io::fcntl_setfd(&ours, rustix::io::FdFlags::CLOEXEC).unwrap();
         pty::grantpt(&ours).and_then(|()| pty::unlockpt(&ours)).unwrap();
@@ -136,11 +142,7 @@ fn a_line_can_be_edited_and_a_pasted_block_is_one_message() {
 #[test]
 fn the_history_outlasts_the_program_and_leaves_out_what_starts_with_a_space() {
     let folder = TempDir::new().unwrap();
-    let open = || {
-        let mut command = blockdraft(SHORT);
-        command.env("BLOCKDRAFT_HISTORY", folder.path().join("new/history"));
-        Terminal::open(command)
-    };
+    let open = || Terminal::with_history(blockdraft(SHORT), &folder.path().join("new/history"));
     let mut terminal = open();
     ["one\ntwo", " secret"].iter().for_each(|line| drop(terminal.enter(line)));
     let mut terminal = open();

@@ -7,7 +7,7 @@ use crate::{Arrangement, Device, EngineBuilder, MemoryPlan, Result, Saving, card
 /// A model that needs the host anyway gets room for this many tokens, which agents need, if it can.
 const SPILLED_CONTEXT: usize = 32_768;
 /// One that is larger than the host's memory gives its cache one in this many of those bytes, and its experts the rest.
-const PAGED_CACHE_SHARE: usize = 4;
+const PAGED_CACHE_SHARE: usize = 8;
 
 /// Each card's number and budget, in the order of their layers.
 pub(crate) type Budgets = Vec<(usize, usize)>;

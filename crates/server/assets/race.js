@@ -14,11 +14,13 @@ async function run(lane, request, signal) {
   const [reply, views] = [newReply(), TEXTS.map(() => make("div"))];
   const draw = throttled(() => TEXTS.forEach((key, index) => showSources(views[index], reply, key)));
   lane.querySelector("pre").replaceChildren(...views);
-  for await (const { choices: [choice], timings } of stream(request, newId(), signal)) {
+  for await (const { choices: [choice], timings, speculation } of stream(request, newId(), signal)) {
     extend(reply, choice);
     draw();
     if (!timings) continue;
-    const { predicted_ms: time, predicted_per_second: rate } = timings;
+    // The drafters still follow a plain reply, which a server without them would not pay for.
+    const time = request.speculate === false ? speculation.steps * speculation.verify_ms : timings.predicted_ms;
+    const rate = time && (1000 * (timings.predicted_n - 1)) / time;
     lane.querySelector("small").textContent = `${(time / 1000).toFixed(2)} s, ${rate.toFixed(0)} tokens/s`;
     return { ids: choice.token_ids, time };
   }

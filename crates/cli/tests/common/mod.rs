@@ -15,7 +15,7 @@ pub(crate) fn blockdraft(line: &str) -> Command {
     // Tests expect the same answers on a machine with a card.
     command.env("CUDA_VISIBLE_DEVICES", "");
     // Nor may they use what the user's own runs have learned.
-    command.env("BLOCKDRAFT_PLANNER_DIR", "off").env("BLOCKDRAFT_HISTORY", "off");
+    command.env("BLOCKDRAFT_PLANNER_DIR", "off");
     command.env_remove("BLOCKDRAFT_MODEL").stdin(Stdio::null());
     command
 }

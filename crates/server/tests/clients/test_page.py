@@ -33,7 +33,7 @@ def chromium():
 
 @pytest.fixture
 def browser(chromium, tmp_path):
-    """Starts a browser, which has the same profile each time. No page may fail or look elsewhere."""
+    """Starts a browser, with the same profile each time. No page may fail or look elsewhere."""
     started, faults = [], []
 
     def start(**options):
@@ -304,11 +304,15 @@ def test_it_fits_a_phone(browser, fixed_width):
     page = browser(viewport={"width": 320, "height": 640})
     model = {"id": "long" * 60, "drafters": ["/long" * 60], "takes_images": True}
     page.route("**/v1/models", lambda route: route.fulfill(json={"data": [model]}))
-    amend_requests(page, fixed_width.script("Hm.", f"{'w' * 90}\n\n```\n{'w' * 90}\n```\n\n{MARKDOWN}"))
+    amend_requests(
+        page, fixed_width.script("Hm.", f"{'w' * 90}\n\n```\n{'w' * 90}\n```\n\n{MARKDOWN}")
+    )
     page.goto(fixed_width.url)
     say(page, "w" * 200)
     answered(page, 1)
-    overflows = "all => all.filter(own => own.scrollWidth > own.clientWidth).map(own => own.tagName)"
+    overflows = (
+        "all => all.filter(own => own.scrollWidth > own.clientWidth).map(own => own.tagName)"
+    )
     for button in ["Chats", "Chats", "Race"]:
         press(page, button)
         assert page.locator("html, header, nav, main, #log, dialog").evaluate_all(overflows) == []

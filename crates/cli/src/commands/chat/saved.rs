@@ -82,7 +82,9 @@ pub(super) fn read(path: &Path) -> Result<Talk> {
     let read = || {
         let json: serde_json::Value =
             serde_json::from_str(&read_text(path)?).context("it is not JSON")?;
-        let version = json["version"].as_u64().context("it is not a conversation from /save")?;
+        let version = json["version"]
+            .as_u64()
+            .context("its `version` is no whole number, so it is not a conversation from /save")?;
         ensure!(
             version == u64::from(VERSION),
             "it has version {version}, and this program reads {VERSION}"
