@@ -135,8 +135,10 @@ fn experts_are_not_read_from_a_file_that_has_changed() {
 
 #[cfg(feature = "cuda-emulated")]
 mod emulated {
+    use std::path::Path;
+
     use blockdraft_runtime::{Device, Engine, EngineBuilder, Error, Format, Quantization};
-    use blockdraft_testkit::Tensors;
+    use blockdraft_testkit::{Tensors, edit_json, random_floats};
 
     use super::*;
     use crate::exact;
@@ -216,8 +218,9 @@ mod emulated {
     }
 
     /// Every `step`th cap that moves only experts.
-    fn check_replies_of_a_mixture(model: &str, format: Format, step: usize) {
-        let (files, mut request) = (open((model, None)), traced(&Vec::from_iter(0..40)));
+    fn check_replies_of_a_mixture(model: &Path, format: Format, step: usize) {
+        let (files, model) = ((Checkpoint::open(model).unwrap(), None), model.display());
+        let mut request = traced(&Vec::from_iter(0..40));
         request.max_tokens = Some(3);
         let (builder, other) = (quantized(&files, format), crate::request(&[7; 34], 1));
         let expected = builder.build().unwrap().generate(&request).unwrap();
@@ -237,17 +240,41 @@ mod emulated {
 
     #[test]
     fn a_mixtures_reply_is_the_same_with_a_cold_cache_of_experts_a_warm_one_or_none() {
-        check_replies_of_a_mixture("qwen3moe", Format::Q4_1, 3);
+        check_replies_of_a_mixture(&fixture("qwen3moe"), Format::Q4_1, 3);
     }
 
     #[test]
     #[ignore = "takes minutes"]
     fn it_is_the_same_under_every_cap_that_moves_only_experts() {
-        for (model, format) in
-            [("granitemoe", Format::Q8_0), ("qwen35moe", Format::Q5_1), ("qwen4moe", Format::Q4_0)]
-        {
-            check_replies_of_a_mixture(model, format, 1);
+        check_replies_of_a_mixture(with_streams_and_wide_experts().path(), Format::Q4_0, 1);
+        check_replies_of_a_mixture(&fixture("granitemoe"), Format::Q8_0, 1);
+        check_replies_of_a_mixture(&fixture("qwen35moe"), Format::Q5_1, 1);
+    }
+
+    /// The fixture's own experts are narrower than a quantized block, so they would stay floats.
+    fn with_streams_and_wide_experts() -> tempfile::TempDir {
+        let folder = copy_of("qwen4moe");
+        let path = folder.path().join("model.safetensors");
+        let mut tensors = Tensors::open(&path);
+        let layers =
+            tensors.names().filter_map(|name| name.strip_suffix(".experts.0.up_proj.weight"));
+        let mut shapes = Vec::new();
+        for layer in layers {
+            shapes.push((format!("{layer}.gate.weight"), [12, 64]));
+            for (part, shape) in [("gate", [32, 64]), ("up", [32, 64]), ("down", [64, 32])] {
+                let name = |expert| format!("{layer}.experts.{expert}.{part}_proj.weight");
+                shapes.extend((0..12).map(|expert| (name(expert), shape)));
+            }
         }
+        for ((name, shape), seed) in shapes.iter().zip(0..) {
+            let values = random_floats(seed, shape[0] * shape[1]).into_iter().map(|own| own / 4.0);
+            tensors.set(name, shape, &Vec::from_iter(values));
+        }
+        tensors.save(&path);
+        edit_json(&folder.path().join("config.json"), |config| {
+            (config["num_experts"], config["moe_intermediate_size"]) = (12.into(), 32.into());
+        });
+        folder
     }
 
     #[test]
