@@ -7,13 +7,24 @@ use blockdraft_verify::Shortlist;
 use crate::values::{assert_close, bits, random_floats};
 use crate::{buffer, random_buffer};
 
+/// Encoding is slow, above all on an emulator, so the blocks past this many weights are drawn from those before.
+const DISTINCT_WEIGHTS: usize = 1 << 14;
+
 /// One that leaves its inputs' size about as it is.
 pub(crate) fn random_matrix(seed: u64, format: Format, outputs: usize, inputs: usize) -> Encoded {
     // NVFP4 comes with a scale for the whole matrix.
     let scale = if format == Format::NVFP4 { 0.003 } else { 1.0 };
-    let weights = random_floats(seed, outputs * inputs).into_iter();
+    let (len, block_bytes) = (outputs * inputs, format.block_bytes());
+    let weights = random_floats(seed, len.min(DISTINCT_WEIGHTS)).into_iter();
     let weights = Vec::from_iter(weights.map(|weight| weight / (inputs as f32).sqrt() / scale));
-    Encoded::from_floats(format, &weights, inputs).with_scale(scale)
+    let mut bytes = vec![0; format.bytes_for(weights.len())];
+    format.encode(&weights, &mut bytes);
+    let (mut rng, blocks) = (fastrand::Rng::with_seed(seed), bytes.len() / block_bytes);
+    while bytes.len() < format.bytes_for(len) {
+        let start = rng.usize(..blocks) * block_bytes;
+        bytes.extend_from_within(start..start + block_bytes);
+    }
+    Encoded::new(format, bytes, inputs).with_scale(scale)
 }
 
 /// Two matrices of one shape; the second is in another format, as files mix them.

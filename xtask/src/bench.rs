@@ -3,7 +3,7 @@
 use anyhow::Result;
 use xshell::Shell;
 
-use crate::{build, peer};
+use crate::{build, cycles, peer};
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -18,12 +18,14 @@ pub(crate) struct Args {
 enum Other {
     /// Compare perplexity with llama.cpp's on the same files.
     Accuracy(peer::AccuracyArgs),
+    /// Estimate the cycles of the ARM kernels, and of llama.cpp's, with QEMU and llvm-mca.
+    Cycles(cycles::Args),
 }
 
 pub(crate) fn run(sh: &Shell, args: Args) -> Result<()> {
-    let program = build(sh)?;
     match args.other {
-        None => peer::compare_speed(sh, &program, &args.speed),
-        Some(Other::Accuracy(args)) => peer::compare_accuracy(sh, &program, &args),
+        None => peer::compare_speed(sh, &build(sh)?, &args.speed),
+        Some(Other::Accuracy(args)) => peer::compare_accuracy(sh, &build(sh)?, &args),
+        Some(Other::Cycles(args)) => cycles::run(sh, &args),
     }
 }

@@ -6,11 +6,14 @@ use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use crate::report::Report;
-use crate::{agents, build, clients, gpu_check, layers, metadata, package, ptx, root, train};
+use crate::{
+    agents, beside, build, clients, gpu_check, layers, metadata, package, ptx, root, systems, train,
+};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Add the slow checks, which download the default model, NVIDIA's compiler and four coding agents.
+    /// Add the slow checks, which download the default model, NVIDIA's compiler and four coding agents,
+    /// and need the tools of `cargo xtask systems`.
     #[arg(long)]
     full: bool,
     /// With --full: a folder of prompt files, on all of which speculation must change no token.
@@ -44,17 +47,6 @@ pub(crate) fn run(sh: &Shell, args: Args) -> Result<()> {
     if args.full { run_slow_checks(sh, prompts) } else { Ok(()) }
 }
 
-/// Runs both to their ends. The second has a thread and a shell of its own.
-fn beside(
-    first: impl FnOnce() -> Result<()>,
-    second: impl FnOnce(&Shell) -> Result<()> + Send,
-) -> Result<()> {
-    std::thread::scope(|scope| {
-        let second = scope.spawn(|| second(&Shell::new()?));
-        first().and(second.join().expect("a check has panicked"))
-    })
-}
-
 fn run_slow_checks(sh: &Shell, prompts: Option<PathBuf>) -> Result<()> {
     cmd!(sh, "cargo doc --workspace --all-features --no-deps")
         .env("RUSTDOCFLAGS", "-D warnings")
@@ -64,6 +56,7 @@ fn run_slow_checks(sh: &Shell, prompts: Option<PathBuf>) -> Result<()> {
     clients::check_outside(sh)?;
     train::check_peers(sh)?;
     agents::check(sh)?;
+    systems::run(sh)?;
     // After all that runs the tests' program, which `cargo install` takes out of the target folder.
     package::run(sh)?;
     ptx::run(sh, &ptx::Args::for_checking())?;

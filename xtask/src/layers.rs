@@ -8,6 +8,7 @@ use xshell::{Shell, cmd};
 
 /// A crate may depend only on those before it, so none before `cpu` can name a device.
 const ORDER: &[&str] = &[
+    "system",
     "parallel",
     "verify",
     "quant",
@@ -31,7 +32,7 @@ const ORDER: &[&str] = &[
 /// `runtime` only loads and composes. What would take it past this belongs in a crate below.
 const MOST_RUNTIME_LINES: usize = 1200;
 /// These crates pull in none of `HEAVY`, even indirectly.
-const LIGHT: &[&str] = &["parallel", "verify", "quant", "formats", "kv"];
+const LIGHT: &[&str] = &["system", "parallel", "verify", "quant", "formats", "kv"];
 const HEAVY: &[&str] = &[
     "splintr",
     "tokenizers",

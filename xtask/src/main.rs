@@ -4,6 +4,9 @@ mod agents;
 mod bench;
 mod ci;
 mod clients;
+mod cross;
+mod cycles;
+mod dist;
 mod gpu_check;
 mod layers;
 mod package;
@@ -14,6 +17,7 @@ mod python;
 mod refit;
 mod report;
 mod synth;
+mod systems;
 mod train;
 
 use std::path::{Path, PathBuf};
@@ -21,6 +25,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use clap::Parser;
 use serde_json::Value;
+use sha2::{Digest, Sha256};
 use xshell::{Cmd, Shell, cmd};
 
 #[derive(Parser)]
@@ -32,6 +37,10 @@ enum Task {
     Ci(ci::Args),
     /// Package the crates, and use them from outside the checkout, as packages and through git.
     Package,
+    /// Test the builds for ARM and Windows on emulators, and check the one for macOS.
+    Systems,
+    /// Pack the program, with a checksum, for each target that can be built here.
+    Dist(dist::Args),
     /// Compile the CUDA kernels to the PTX that the program embeds, and check it with the assembler.
     Ptx(ptx::Args),
     /// Build one executable that checks and times the CUDA backend on a real card.
@@ -58,6 +67,8 @@ fn main() -> Result<()> {
         Task::Build => build(&sh).map(|program| println!("{}", program.display())),
         Task::Ci(args) => ci::run(&sh, args),
         Task::Package => package::run(&sh),
+        Task::Systems => systems::run(&sh),
+        Task::Dist(args) => dist::run(&sh, &args),
         Task::Ptx(args) => ptx::run(&sh, &args),
         Task::GpuCheck(args) => gpu_check::run(&sh, args),
         Task::Bench(args) => bench::run(&sh, args),
@@ -114,4 +125,19 @@ fn json_from(command: Cmd<'_>) -> Result<Value> {
 
 fn number(json: &Value, pointer: &str) -> Result<f64> {
     json.pointer(pointer).and_then(Value::as_f64).with_context(|| format!("no {pointer} in {json}"))
+}
+
+fn sha256(bytes: &[u8]) -> String {
+    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Runs both to their ends. The second has a thread and a shell of its own.
+fn beside(
+    first: impl FnOnce() -> Result<()>,
+    second: impl FnOnce(&Shell) -> Result<()> + Send,
+) -> Result<()> {
+    std::thread::scope(|scope| {
+        let second = scope.spawn(|| second(&Shell::new()?));
+        first().and(second.join().expect("a check has panicked"))
+    })
 }

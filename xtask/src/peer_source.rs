@@ -1,7 +1,7 @@
 //! llama.cpp's pinned source, cut down to travel with gpu-check.
 
 use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
@@ -24,10 +24,16 @@ const PARTS: [&str; 12] = [
     "ggml/src/ggml-cuda",
 ];
 
-pub(crate) fn pack(sh: &Shell, archive: &Path) -> Result<()> {
+/// Returns the folder of the whole source.
+pub(crate) fn fetch(sh: &Shell) -> Result<PathBuf> {
     let folder = target_dir(sh)?.join("llama-cpp");
-    let (script, source) = (root().join("third_party/fetch-llama-cpp.sh"), folder.join("source"));
+    let script = root().join("third_party/fetch-llama-cpp.sh");
     cmd!(sh, "{script} {folder}").run()?;
+    Ok(folder.join("source"))
+}
+
+pub(crate) fn pack(sh: &Shell, archive: &Path) -> Result<()> {
+    let source = fetch(sh)?;
     let loose = sh.read_dir(source.join("ggml/src"))?.into_iter().filter(|path| path.is_file());
     let mut builder = tar::Builder::new(zstd::Encoder::new(File::create(archive)?, 9)?);
     for path in PARTS.iter().map(|part| source.join(part)).chain(loose) {

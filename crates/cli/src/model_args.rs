@@ -8,6 +8,7 @@ use blockdraft_hub::{Companion, Extent, Files, HubError, Wanted, bundled, publis
 use blockdraft_runtime::{
     CacheDir, Engine, EngineBuilder, Isa, KvFormat, LearnedFile, Quantization, Saving, has_mtp,
 };
+use blockdraft_system::quoted;
 use clap::ValueHint;
 use clap::builder::RangedU64ValueParser;
 
@@ -16,7 +17,7 @@ use crate::devices::{self, Devices};
 use crate::drafters;
 use crate::hub::hub;
 use crate::input::{bytes, positions};
-use crate::output::{note, prefill_bar, quoted, size};
+use crate::output::{note, prefill_bar, size};
 use crate::suggest::OneOf;
 use crate::vision::{Vision, WITHOUT_TOWER};
 
@@ -64,11 +65,11 @@ pub(crate) struct ModelArgs {
     /// for what they have [default: what is free]
     #[arg(long, value_name = "SIZE", value_parser = bytes)]
     memory: Option<usize>,
-    /// CPU threads, up to as many as the system can run at once [default: one for each physical core]
+    /// CPU threads, up to as many as the system can run at once [default: one for each physical core, less efficiency cores on ARM]
     #[arg(long, value_name = "N", value_parser = within(1, 1024))]
     threads: Option<usize>,
     /// CPU kernels [default: the fastest that this CPU has]
-    #[arg(long, value_parser = OneOf::<Isa> { names: &["scalar", "avx2", "avx512-vnni"], parse: parsed })]
+    #[arg(long, value_parser = OneOf::<Isa> { names: &["scalar", "avx2", "avx512-vnni", "neon", "neon-i8mm"], parse: parsed })]
     isa: Option<Isa>,
 }
 
@@ -178,6 +179,7 @@ impl ModelArgs {
         self.memory
     }
 
+    #[cfg(unix)]
     pub(crate) fn names_context(&self) -> bool {
         self.context.is_some()
     }

@@ -22,15 +22,6 @@ pub(crate) fn size(bytes: usize) -> impl Display {
     indicatif::BinaryBytes(bytes as u64)
 }
 
-/// One word of a command for a POSIX shell.
-pub(crate) fn quoted(text: &str) -> String {
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_./:,+@".contains(&byte);
-    if !text.is_empty() && text.bytes().all(is_plain) {
-        return text.to_owned();
-    }
-    format!("'{}'", text.replace('\'', r"'\''"))
-}
-
 /// Shows how much of a prompt has been read, on a terminal and once that has taken a while.
 pub(crate) fn prefill_bar() -> impl FnMut(usize, usize) + Send {
     let style = indicatif::ProgressStyle::with_template(

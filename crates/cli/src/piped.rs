@@ -31,9 +31,5 @@ pub(crate) fn read() -> Result<String> {
 
 /// Whether text is waiting there. None of it is taken, since it may be meant for a script's next command.
 pub(crate) fn is_waiting() -> bool {
-    #[cfg(unix)]
-    return !stdin().is_terminal()
-        && rustix::io::ioctl_fionread(stdin()).is_ok_and(|bytes| bytes > 0);
-    #[cfg(not(unix))]
-    false
+    !stdin().is_terminal() && blockdraft_system::has_waiting_input()
 }

@@ -17,9 +17,9 @@ pub(crate) struct Screen {
 impl Screen {
     /// The parser serves only on a terminal that shows styles.
     pub(crate) fn new(parser: Option<ReplyParser>) -> Screen {
-        let (is_terminal, set) =
-            (io::stdout().is_terminal(), |name| std::env::var(name).unwrap_or_default());
-        let has_styles = is_terminal && set("NO_COLOR").is_empty() && set("TERM") != "dumb";
+        let is_terminal = io::stdout().is_terminal();
+        let wants_styles = std::env::var_os("NO_COLOR").is_none_or(|set| set.is_empty());
+        let has_styles = is_terminal && wants_styles && blockdraft_system::enable_styles();
         Screen { is_terminal, parser: parser.filter(|_| has_styles), is_reasoning: false }
     }
 

@@ -3,7 +3,7 @@
 //! Files are read by position and never mapped. Another process can rewrite or shorten a file at
 //! any time, which under a mapping is undefined behaviour, and loading repacks every weight anyway.
 
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::OnceLock;
@@ -64,15 +64,14 @@ impl File {
     pub(crate) fn read_at(&self, start: usize, out: &mut [u8]) -> Result<()> {
         match &self.contents {
             Contents::Static(bytes) => out.copy_from_slice(&bytes[start..][..out.len()]),
-            Contents::OnDisk(file, _) => {
-                read_exact_at(file, start as u64, out).map_err(|cause| {
+            Contents::OnDisk(file, _) => blockdraft_system::read_exact_at(file, start as u64, out)
+                .map_err(|cause| {
                     let file = self.name.clone();
                     match cause.kind() {
                         ErrorKind::UnexpectedEof => FormatError::Shrunk { file, had: self.len },
                         _ => FormatError::Io { file, cause },
                     }
-                })?
-            }
+                })?,
         }
         Ok(())
     }
@@ -87,12 +86,9 @@ impl File {
     }
 
     /// Asks the system to start reading some bytes, if it takes such hints.
-    #[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
     pub(crate) fn prefetch(&self, start: usize, len: usize) {
-        #[cfg(target_os = "linux")]
         if let Contents::OnDisk(file, _) = &self.contents {
-            use rustix::fs::{Advice, fadvise};
-            let _hint = fadvise(file, start as u64, (len as u64).try_into().ok(), Advice::WillNeed);
+            blockdraft_system::will_read(file, start as u64, len as u64);
         }
     }
 
@@ -182,22 +178,4 @@ impl File {
         };
         Err(invalid(&self.name, cause))
     }
-}
-
-#[cfg(unix)]
-fn read_exact_at(file: &std::fs::File, start: u64, out: &mut [u8]) -> io::Result<()> {
-    std::os::unix::fs::FileExt::read_exact_at(file, out, start)
-}
-
-#[cfg(windows)]
-fn read_exact_at(file: &std::fs::File, start: u64, out: &mut [u8]) -> io::Result<()> {
-    use std::os::windows::fs::FileExt;
-    let mut filled = 0;
-    while filled < out.len() {
-        match file.seek_read(&mut out[filled..], start + filled as u64)? {
-            0 => return Err(ErrorKind::UnexpectedEof.into()),
-            count => filled += count,
-        }
-    }
-    Ok(())
 }

@@ -213,24 +213,20 @@ pub(crate) fn write(path: &Path, bytes: &[u8]) -> Result<()> {
     let draft = tempfile::Builder::new().make_in(make_folder_for(path)?, create);
     let written = draft.and_then(|mut draft| {
         draft.write_all(bytes)?;
-        Ok(draft.persist(path)?)
+        blockdraft_system::replace(&draft.into_temp_path(), path)
     });
-    written.map(drop).map_err(on_disk(path))
+    written.map_err(on_disk(path))
 }
 
-/// Makes `path` lead to `target`, which may be relative to its folder. Where there are no symbolic
-/// links it takes a hard one, or a copy.
+/// Makes `path` lead to `target`, which may be relative to its folder. A disk that has no links
+/// gets a copy.
 pub(crate) fn link(target: &Path, path: &Path) -> Result<()> {
     let source = make_folder_for(path)?.join(target);
     // Never one that another run has just made, and is about to follow.
     if fs::read_link(path).is_ok_and(|old| old != target) && !path.exists() {
         let _dangling = fs::remove_file(path);
     }
-    #[cfg(unix)]
-    let linked = std::os::unix::fs::symlink(target, path);
-    #[cfg(not(unix))]
-    let linked = fs::hard_link(&source, path);
-    match linked {
+    match blockdraft_system::link(target, path) {
         Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
             fs::copy(source, path).map(drop).map_err(on_disk(path))
         }

@@ -30,7 +30,7 @@ impl Hub {
                 }
                 result => result?,
             }
-            fs::rename(&partial, &blob).map_err(on_disk(&blob))?;
+            blockdraft_system::replace(&partial, &blob).map_err(on_disk(&blob))?;
         }
         snapshot.add(name, &file.etag)
     }
@@ -50,7 +50,9 @@ impl Hub {
     /// Appends what `partial` lacks, and deletes it if the whole is not the hub's file.
     fn complete(&self, remote: &Remote, file: &RemoteFile<'_>, partial: &Path) -> Result<()> {
         let failed = on_disk(partial);
-        let opened = File::options().read(true).append(true).create(true).open(partial);
+        // Writes follow the reading below. On Windows a file that is open for appending cannot be emptied.
+        let opened =
+            File::options().read(true).write(true).create(true).truncate(false).open(partial);
         let mut output = opened.map_err(&failed)?;
         let mut done = output.metadata().map_err(&failed)?.len();
         if done > file.size {

@@ -7,7 +7,7 @@
 use std::fs::{self, File};
 use std::io::{Seek, SeekFrom, Write};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::{MAIN_SEPARATOR, Path, PathBuf};
 
 use blockdraft_formats::{Checkpoint, FormatError, Tensor};
 use tempfile::TempDir;
@@ -67,8 +67,10 @@ impl Hub {
 
 /// A fault in an outline, with its files named as on the hub.
 pub(crate) fn unsupported(error: HubError, scratch: &TempDir) -> HubError {
-    let folder = format!("{}{}", scratch.path().display(), std::path::MAIN_SEPARATOR);
-    HubError::Unsupported { cause: error.to_string().replace(&folder, "") }
+    let folder = format!("{}{}", scratch.path().display(), MAIN_SEPARATOR);
+    HubError::Unsupported {
+        cause: error.to_string().replace(&folder, "").replace(MAIN_SEPARATOR, "/"),
+    }
 }
 
 /// The outline of one file.
@@ -83,7 +85,8 @@ impl Sketch<'_> {
     fn add_header(&self) -> Result<()> {
         let (size, mut read) = (self.hub.size_of(self.snapshot, self.name)?, 0);
         cache::make_folder_for(&self.path)?;
-        let file = File::create(&self.path).map_err(on_disk(&self.path))?;
+        let file =
+            blockdraft_system::create_sparse_file(&self.path).map_err(on_disk(&self.path))?;
         while read < size && (read == 0 || self.ends_in_its_header()) {
             let step = (3 * read).clamp(HEADER_STEPS.start, HEADER_STEPS.end);
             let range = read..size.min(read + step);

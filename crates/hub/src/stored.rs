@@ -1,11 +1,12 @@
 //! The models on this machine: listing them, and removing those of the cache.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
 use blockdraft_formats::Checkpoint;
 use blockdraft_models::ModelConfig;
+use file_id::get_file_id;
 
 use crate::cache::{Snapshot, files_in, repositories, root_of};
 use crate::choose::{INDEX, USUAL_FILES, WEIGHTS};
@@ -201,27 +202,44 @@ impl Hub {
     }
 }
 
-/// What the files below a folder take themselves, so that a link counts for nothing.
+/// What the files below a folder take themselves. A symbolic link counts for nothing, and hard ones once.
 fn bytes_in(folder: &Path) -> u64 {
-    let files =
-        files_in(folder).into_iter().filter_map(|name| folder.join(name).symlink_metadata().ok());
-    files.filter(|own| own.is_file()).map(|own| own.len()).sum()
+    let sizes = files_in(folder).into_iter().map(|name| folder.join(name)).filter_map(|path| {
+        let found = path.symlink_metadata().ok().filter(fs::Metadata::is_file)?;
+        Some((get_file_id(path).ok()?, found.len()))
+    });
+    HashMap::<_, _>::from_iter(sizes).values().sum()
 }
 
-/// Removes files of a commit, and the repository's blobs that only they led to.
+/// Removes files of a commit, and the repository's blobs that only they led to, by either kind of link.
 fn remove_files(root: &Path, files: &[PathBuf]) -> Result<()> {
-    let ends: HashSet<_> = files.iter().filter_map(|file| file.canonicalize().ok()).collect();
+    let ends: HashSet<_> = files.iter().filter_map(|file| get_file_id(file).ok()).collect();
     files.iter().try_for_each(|file| fs::remove_file(file).map_err(on_disk(file)))?;
     let snapshots = root.join("snapshots");
-    let kept = files_in(&snapshots)
-        .into_iter()
-        .filter_map(|name| snapshots.join(name).canonicalize().ok());
-    let kept: HashSet<_> = kept.collect();
+    let kept = files_in(&snapshots).into_iter().map(|name| get_file_id(snapshots.join(name)));
+    let kept: HashSet<_> = kept.flatten().collect();
     let is_orphan = |blob: &PathBuf| {
-        blob.canonicalize().is_ok_and(|end| ends.contains(&end) && !kept.contains(&end))
+        get_file_id(blob).is_ok_and(|end| ends.contains(&end) && !kept.contains(&end))
     };
     entries(&root.join("blobs"))
         .into_iter()
         .filter(is_orphan)
         .try_for_each(|blob| fs::remove_file(&blob).map_err(on_disk(&blob)))
+}
+
+#[test]
+fn a_blob_goes_with_its_last_hard_link() {
+    let root = tempfile::tempdir().unwrap();
+    let [blob, first, second] =
+        ["blobs/b", "snapshots/1/m", "snapshots/2/m"].map(|name| root.path().join(name));
+    crate::cache::write(&blob, &[0; 100]).unwrap();
+    for link in [&first, &second] {
+        crate::cache::make_folder_for(link).unwrap();
+        fs::hard_link(&blob, link).unwrap();
+    }
+    assert_eq!(bytes_in(root.path()), 100);
+    remove_files(root.path(), &[first]).unwrap();
+    assert!(blob.exists());
+    remove_files(root.path(), &[second]).unwrap();
+    assert_eq!(bytes_in(root.path()), 0);
 }

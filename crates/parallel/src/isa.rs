@@ -2,6 +2,8 @@
 
 use std::{fmt, str::FromStr};
 
+#[cfg(target_arch = "aarch64")]
+use crate::simd::neon::Neon;
 use crate::simd::scalar::Scalar;
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{avx2::Avx2, avx512::Avx512};
@@ -19,6 +21,10 @@ pub enum Token {
     Avx2(Avx2),
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon<false>),
+    #[cfg(target_arch = "aarch64")]
+    NeonI8mm(Neon<true>),
 }
 
 impl Isa {
@@ -33,6 +39,10 @@ impl Isa {
             Avx2::detect().map(Token::Avx2),
             #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Token::Avx512),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().map(Token::Neon),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().map(Token::NeonI8mm),
         ]
         .into_iter()
         .flatten()
@@ -44,7 +54,7 @@ impl Isa {
         Self::available().last().unwrap_or(Self::SCALAR)
     }
 
-    /// `scalar`, `avx2` or `avx512-vnni`.
+    /// `scalar`, `avx2`, `avx512-vnni`, `neon` or `neon-i8mm`.
     pub fn name(self) -> &'static str {
         match self.0 {
             Token::Scalar(_) => "scalar",
@@ -52,6 +62,10 @@ impl Isa {
             Token::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
             Token::Avx512(_) => "avx512-vnni",
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon(_) => "neon",
+            #[cfg(target_arch = "aarch64")]
+            Token::NeonI8mm(_) => "neon-i8mm",
         }
     }
 
@@ -100,6 +114,10 @@ macro_rules! vectorize {
             $crate::Token::Avx2(token) => $crate::vectorize!(@run token, $s, $body),
             #[cfg(target_arch = "x86_64")]
             $crate::Token::Avx512(token) => $crate::vectorize!(@run token, $s, $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::Token::Neon(token) => $crate::vectorize!(@run token, $s, $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::Token::NeonI8mm(token) => $crate::vectorize!(@run token, $s, $body),
         }
     };
     (@run $token:ident, $s:pat_param, $body:expr) => {

@@ -13,6 +13,7 @@
 mod isa;
 mod pool;
 mod simd;
+mod sync;
 mod tile;
 
 pub use isa::{Isa, IsaError, Token};

@@ -10,13 +10,12 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread::{self, JoinHandle};
 
-/// Idle polls before a thread starts to yield its core, and before a worker sleeps.
-const SPINS: u32 = 1 << 10;
-const POLLS_BEFORE_SLEEP: u32 = SPINS + (1 << 11);
+use crate::sync::thread::{self, JoinHandle};
+use crate::sync::{
+    AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, POLLS_BEFORE_SLEEP, SPINS, fence,
+};
 
 type Job<'a> = &'a (dyn Fn(usize) + Sync);
 type Fork = Box<dyn Fn(usize, Job<'_>) + Send>;
@@ -81,9 +80,9 @@ impl ThreadPool {
         ThreadPool { shared, workers: Vec::new(), fork: Some(fork), _one_caller: PhantomData }
     }
 
-    /// One thread for each physical core that this process may use.
+    /// One thread for each physical core that this process may use, less ARM's efficiency cores.
     pub fn default_threads() -> usize {
-        thread::available_parallelism().map_or(1, usize::from).min(num_cpus::get_physical())
+        blockdraft_system::performance_cores()
     }
 
     /// The number of threads, the caller's included.
@@ -143,8 +142,10 @@ impl ThreadPool {
     }
 
     fn wake_workers(&self) {
-        self.shared.jobs_started.0.fetch_add(1, SeqCst);
-        if self.shared.sleepers.load(SeqCst) > 0 {
+        self.shared.jobs_started.0.fetch_add(1, Release);
+        // With a sleeper's fence: either it sees this job, or this thread sees it.
+        fence(SeqCst);
+        if self.shared.sleepers.load(Relaxed) > 0 {
             self.workers.iter().for_each(|worker| worker.thread().unpark());
         }
     }
@@ -152,7 +153,7 @@ impl ThreadPool {
 
 impl Drop for ThreadPool {
     fn drop(&mut self) {
-        self.shared.closing.store(true, SeqCst);
+        self.shared.closing.store(true, Relaxed);
         self.wake_workers();
         for worker in self.workers.drain(..) {
             // Workers catch their tasks' panics, so there is nothing to report.
@@ -169,8 +170,8 @@ impl Shared {
 
     fn serve(&self, thread: usize) {
         loop {
-            let seen = self.jobs_started.0.load(SeqCst);
-            if self.closing.load(SeqCst) {
+            let seen = self.jobs_started.0.load(Acquire);
+            if self.closing.load(Relaxed) {
                 return;
             }
             self.work(thread);
@@ -178,11 +179,12 @@ impl Shared {
             while self.jobs_started.0.load(Relaxed) == seen {
                 idle(&mut polls);
                 if polls > POLLS_BEFORE_SLEEP {
-                    self.sleepers.fetch_add(1, SeqCst);
-                    if self.jobs_started.0.load(SeqCst) == seen {
+                    self.sleepers.fetch_add(1, Relaxed);
+                    fence(SeqCst);
+                    if self.jobs_started.0.load(Relaxed) == seen {
                         thread::park();
                     }
-                    self.sleepers.fetch_sub(1, SeqCst);
+                    self.sleepers.fetch_sub(1, Relaxed);
                 }
             }
         }
@@ -225,7 +227,7 @@ impl Shared {
 /// Takes the first task of a share for its owner, or the last for a thief.
 fn claim(share: &AtomicU64, owned: bool) -> Option<usize> {
     let bounds = |packed: u64| (packed as u32, (packed >> 32) as u32);
-    let before = share.try_update(AcqRel, Acquire, |packed| {
+    let before = share.fetch_update(AcqRel, Acquire, |packed| {
         let (first, end) = bounds(packed);
         (first < end).then(|| if owned { packed + 1 } else { packed - (1 << 32) })
     });

@@ -10,13 +10,24 @@ use blockdraft_parallel::{Floats, Ints, Isa, LANES, Simd, ThreadPool, exp, vecto
 fn everything<S: Simd>(s: S, [a, b]: &[[f32; LANES]; 2], bytes: &[u8; 64]) -> Vec<u32> {
     let (a, b, codes) = (s.load(a), s.load(b), s.load_bytes(bytes));
     let halves = a.to_f16();
-    let dot = s.splat_int(0).add_dot(codes & s.splat_int(0x7f7f_7f7f), codes << 3).widen();
+    let (small, quads) = (codes.byte_field(0, 7), (codes ^ codes << 3).to_array());
+    let dot = s.splat_int(0).add_dot(small, codes << 3).widen();
     let mut bits =
         vec![a.sum().to_bits(), a.largest().to_bits(), a.greater(b).into(), codes.sum() as u32];
     bits.extend(halves.iter().chain(&(a * b).round().to_i8()).map(|&byte| u32::from(byte)));
     bits.extend((dot + (codes >> 5 | a.round())).to_array().map(|lane| lane as u32));
     let entries = (codes & s.splat_int(0x0f0f_0f0f)).look_up(&bytes.as_chunks().0[2]);
     bits.extend(entries.to_array().map(|lane| lane as u32));
+    let mut ints = vec![codes.byte_field(2, 2), codes.byte_field(4, 4)];
+    let pairs = [0, 1].map(|half| {
+        let start = s.join_rows([codes, dot], half) + s.splat_pair([quads[0], quads[1]]);
+        s.add_pair_dots(start, [small, codes.byte_field(1, 7)], half, &quads.as_chunks().0[1])
+    });
+    ints.extend([s.part_rows(pairs, 0), s.part_rows(pairs, 1)]);
+    for quad in 0..8 {
+        ints.push(s.add_quad_dots(s.splat_int(0), small, &quads.as_chunks().0[1], quad).widen());
+    }
+    bits.extend(ints.into_iter().flat_map(Ints::to_array).map(|lane| lane as u32));
     let loaded = [
         s.load_f16(&halves),
         s.load_bf16(&halves),
@@ -43,6 +54,17 @@ fn every_instruction_set_gives_the_scalar_bits() {
         for isa in Isa::available() {
             assert_eq!(vectorize!(isa, |s| everything(s, &floats, &bytes)), expected, "{isa}");
         }
+    }
+}
+
+#[test]
+fn the_larger_or_smaller_of_a_nan_is_the_other_operand() {
+    for isa in Isa::available() {
+        let [a, b, c, d] = vectorize!(isa, |s| {
+            let (nan, one) = (s.splat(f32::NAN), s.splat(1.0));
+            [nan.max(one), nan.min(one), one.max(nan), one.min(nan)].map(|own| own.to_array()[3])
+        });
+        assert!(a == 1.0 && b == 1.0 && c.is_nan() && d.is_nan(), "{isa}");
     }
 }
 

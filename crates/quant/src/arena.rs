@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use memmap2::{MmapMut, MmapRaw};
+use memmap2::MmapRaw;
 
 const SMALLEST_MAP: usize = 64 << 20;
 const LARGEST_MAP: usize = 2 << 30;
@@ -33,10 +33,7 @@ impl Arena {
             full => {
                 // Each mapping may waste part of a huge page, so a large model gets few of them.
                 let doubled = full.as_ref().map_or(SMALLEST_MAP, |map| 2 * map.len());
-                let map = MmapMut::map_anon(doubled.min(LARGEST_MAP).max(len))?;
-                // Only a hint: small pages work too.
-                #[cfg(target_os = "linux")]
-                let _ = map.advise(memmap2::Advice::HugePage);
+                let map = blockdraft_system::map_zeros(doubled.min(LARGEST_MAP).max(len))?;
                 self.used = 0;
                 Arc::clone(self.map.insert(Arc::new(map.into())))
             }

@@ -57,14 +57,8 @@ impl Open {
 }
 
 /// With the standard library's short backlog, a burst makes some clients wait a second to try again.
-#[cfg(unix)]
 fn listen(listener: std::net::TcpListener) -> io::Result<TcpListener> {
-    let socket = std::os::fd::OwnedFd::from(listener).into();
-    tokio::net::TcpSocket::from_std_stream(socket).listen(limits::BACKLOG)
-}
-
-#[cfg(not(unix))]
-fn listen(listener: std::net::TcpListener) -> io::Result<TcpListener> {
+    blockdraft_system::set_backlog(&listener, limits::BACKLOG)?;
     TcpListener::from_std(listener)
 }
 

@@ -29,8 +29,7 @@ pub(crate) const RESPONSE_FIELDS: usize = 64;
 /// Connections besides one for each reply that may run or wait.
 pub(crate) const SPARE_CONNECTIONS: usize = 1024;
 /// Those that may wait to be accepted.
-#[cfg(unix)]
-pub(crate) const BACKLOG: u32 = 1024;
+pub(crate) const BACKLOG: u16 = 1024;
 /// How long a client may be silent before its connection can be closed to make room.
 pub(crate) const GRACE: Duration = Duration::from_millis(100);
 pub(crate) const HEADER_BYTES: usize = 128 << 10;

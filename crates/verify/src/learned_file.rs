@@ -8,6 +8,8 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
+use blockdraft_system::{create_private_file, user_cache};
+
 use crate::Learned;
 
 const EXTENSION: &str = "planner";
@@ -54,10 +56,7 @@ impl LearnedFile {
         fs::create_dir_all(&self.folder)?;
         // Programs in containers may have the same process id.
         let unfinished = self.path(&format!("-{:x}", RandomState::new().hash_one(())));
-        let mut options = File::options();
-        #[cfg(unix)]
-        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-        let mut file = options.write(true).create_new(true).open(&unfinished)?;
+        let mut file = create_private_file(&unfinished)?;
         // There is no sync: the checksum catches what a power cut leaves.
         file.write_all(self.with_checksum(&learned.to_string()).as_bytes())
             .and_then(|()| fs::rename(&unfinished, self.path("")))
@@ -92,17 +91,6 @@ fn is_ours(path: &Path) -> bool {
     let key = path.file_stem().and_then(|stem| stem.to_str()?.split('-').next());
     path.extension() == Some(EXTENSION.as_ref())
         && key.is_some_and(|key| key.len() == 16 && key.bytes().all(|own| own.is_ascii_hexdigit()))
-}
-
-fn user_cache() -> Option<PathBuf> {
-    let (variable, in_home) = match env::consts::OS {
-        "windows" => ("LOCALAPPDATA", "AppData/Local"),
-        "macos" => ("XDG_CACHE_HOME", "Library/Caches"),
-        _ => ("XDG_CACHE_HOME", ".cache"),
-    };
-    let named = env::var_os(variable).map(PathBuf::from);
-    let usual = env::home_dir().map(|home| home.join(in_home));
-    [named, usual].into_iter().flatten().find(|folder| folder.is_absolute())
 }
 
 /// FNV-1a, since the standard library's hash may change with the compiler.

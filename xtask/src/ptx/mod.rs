@@ -7,10 +7,9 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use sha2::{Digest, Sha256};
 use xshell::Shell;
 
-use crate::root;
+use crate::{root, sha256};
 
 const STALE: &str = "is out of date: run `cargo xtask ptx`";
 const CHECKSUMS: &str = "sources.sha256";
@@ -80,10 +79,6 @@ fn sources(sh: &Shell) -> Result<Vec<String>> {
     let files = sh.read_dir(root().join("cuda"))?.into_iter();
     let names = files.filter_map(|path| Some(path.file_name()?.to_str()?.to_owned()));
     Ok(names.filter(|name| [".cu", ".cuh", ".h"].iter().any(|end| name.ends_with(end))).collect())
-}
-
-fn sha256(bytes: &[u8]) -> String {
-    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn checksums(sh: &Shell) -> Result<String> {

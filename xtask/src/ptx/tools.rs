@@ -8,8 +8,7 @@ use anyhow::{Context, Result, ensure};
 use libloading::Library;
 use xshell::{Shell, cmd};
 
-use super::sha256;
-use crate::target_dir;
+use crate::{sha256, target_dir};
 
 struct Wheel {
     requirement: &'static str,

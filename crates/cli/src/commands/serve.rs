@@ -164,15 +164,8 @@ pub(super) fn run_with(
     Ok(served?)
 }
 
-/// Ctrl-C, or SIGTERM.
 async fn signal() {
-    #[cfg(unix)]
-    if let Ok(mut terminate) =
-        tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())
-    {
-        return tokio::select! { Some(()) = terminate.recv() => (), Ok(()) = tokio::signal::ctrl_c() => () };
-    }
-    if tokio::signal::ctrl_c().await.is_err() {
+    if blockdraft_system::stop_signal().await.is_err() {
         std::future::pending().await
     }
 }

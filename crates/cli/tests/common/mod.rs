@@ -10,8 +10,16 @@ use serde_json::Value;
 
 /// The program, with the words of `line` as its arguments, in the fixture folder.
 pub(crate) fn blockdraft(line: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_blockdraft"));
-    command.args(line.split_whitespace()).current_dir(blockdraft_testkit::fixture(""));
+    started_by(&[env!("CARGO_BIN_EXE_blockdraft")], line)
+}
+
+/// The same for another build of it, which these words start.
+pub(crate) fn started_by(words: &[impl AsRef<OsStr>], line: &str) -> Command {
+    let mut command = Command::new(&words[0]);
+    command
+        .args(&words[1..])
+        .args(line.split_whitespace())
+        .current_dir(blockdraft_testkit::fixture(""));
     // Tests expect the same answers on a machine with a card.
     command.env("CUDA_VISIBLE_DEVICES", "");
     // Nor may they use what the user's own runs have learned.

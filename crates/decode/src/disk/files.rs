@@ -1,7 +1,7 @@
 //! The folder and its files, as docs/cache.md describes them.
 
 use std::fmt;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -106,20 +106,9 @@ impl Folder {
 
     /// Makes it if it is missing, and closes it to all but its owner.
     pub(super) fn prepare(&self) -> io::Result<()> {
-        let mut builder = DirBuilder::new();
-        #[cfg(unix)]
-        std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-        builder.recursive(true).create(&self.0)?;
-        let found = self.0.symlink_metadata()?;
-        if !found.is_dir() {
+        blockdraft_system::create_private_folder(&self.0)?;
+        if !self.0.symlink_metadata()?.is_dir() {
             return Err(io::Error::other(format!("{FOLDER} in it is a link, not a folder")));
-        }
-        #[cfg(unix)]
-        {
-            use std::os::unix::fs::{MetadataExt, PermissionsExt};
-            if found.mode() & 0o077 != 0 {
-                fs::set_permissions(&self.0, fs::Permissions::from_mode(found.mode() & 0o700))?;
-            }
         }
         Ok(())
     }

@@ -1,6 +1,5 @@
 //! A digest of everything, besides the text, that the bits in a decoder's caches depend on.
 
-use std::fs::File;
 use std::hint::black_box;
 use std::io::{self, Read};
 use std::sync::OnceLock;
@@ -71,9 +70,7 @@ fn of_checkpoint(checkpoint: &Checkpoint, pool: &ThreadPool) -> Result<Digest> {
 fn of_program() -> Result<Digest> {
     static PROGRAM: OnceLock<io::Result<Digest>> = OnceLock::new();
     let read = || {
-        // The first is the running program even after an upgrade has replaced its file.
-        let file =
-            File::open("/proc/self/exe").or_else(|_| File::open(std::env::current_exe()?))?;
+        let file = blockdraft_system::open_own_program()?;
         let mut all = digest([env!("CARGO_PKG_VERSION")]);
         let mut run = Vec::with_capacity(RUN);
         while (&file).take(RUN as u64).read_to_end(&mut run)? > 0 {

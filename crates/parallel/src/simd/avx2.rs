@@ -89,6 +89,7 @@ operator!(F32, Div, div, |a, b: F32| F32(both!(_mm256_div_ps, a.0, b.0)));
 operator!(I32, Add, add, |a, b: I32| I32(both!(_mm256_add_epi32, a.0, b.0)));
 operator!(I32, BitAnd, bitand, |a, b: I32| I32(both!(_mm256_and_si256, a.0, b.0)));
 operator!(I32, BitOr, bitor, |a, b: I32| I32(both!(_mm256_or_si256, a.0, b.0)));
+operator!(I32, BitXor, bitxor, |a, b: I32| I32(both!(_mm256_xor_si256, a.0, b.0)));
 operator!(I32, Shl, shl, |a, bits: u32| I32(both!(_mm256_sllv_epi32, a.0, shift(bits))));
 operator!(I32, Shr, shr, |a, bits: u32| I32(both!(_mm256_srlv_epi32, a.0, shift(bits))));
 
@@ -210,6 +211,10 @@ impl Ints for I32 {
     fn look_up(self, table: &[u8; 16]) -> I32 {
         let tables: [__m256i; 2] = cast([*table; 4]);
         I32(both!(_mm256_shuffle_epi8, tables, self.0))
+    }
+    #[inline(always)]
+    fn byte_field(self, shift: u32, bits: u32) -> I32 {
+        self >> shift & I32(cast([(1u8 << bits) - 1; 4 * LANES]))
     }
     #[inline(always)]
     fn add_dot(self, unsigned: I32, signed: I32) -> I32 {

@@ -82,6 +82,7 @@ operator!(F32, Div, div, |a, b: F32| F32(proven!(_mm512_div_ps(a.0, b.0))));
 operator!(I32, Add, add, |a, b: I32| I32(proven!(_mm512_add_epi32(a.0, b.0))));
 operator!(I32, BitAnd, bitand, |a, b: I32| I32(proven!(_mm512_and_si512(a.0, b.0))));
 operator!(I32, BitOr, bitor, |a, b: I32| I32(proven!(_mm512_or_si512(a.0, b.0))));
+operator!(I32, BitXor, bitxor, |a, b: I32| I32(proven!(_mm512_xor_si512(a.0, b.0))));
 operator!(I32, Shl, shl, |a, bits: u32| I32(proven!(_mm512_sllv_epi32(a.0, cast([bits; LANES])))));
 operator!(I32, Shr, shr, |a, bits: u32| I32(proven!(_mm512_srlv_epi32(a.0, cast([bits; LANES])))));
 
@@ -163,6 +164,10 @@ impl Ints for I32 {
     #[inline(always)]
     fn look_up(self, table: &[u8; 16]) -> I32 {
         I32(proven!(_mm512_shuffle_epi8(cast([*table; 4]), self.0)))
+    }
+    #[inline(always)]
+    fn byte_field(self, shift: u32, bits: u32) -> I32 {
+        self >> shift & I32(cast([(1u8 << bits) - 1; 4 * LANES]))
     }
     #[inline(always)]
     fn add_dot(self, unsigned: I32, signed: I32) -> I32 {

@@ -1,7 +1,7 @@
 //! Sixteen-lane vectors. Holding an instruction set's token, or a vector made from one, proves
 //! that the CPU has it; that is why every operation is safe.
 
-use std::ops::{Add, BitAnd, BitOr, Div, Mul, Shl, Shr, Sub};
+use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
 /// Implements an operator for a vector type from an expression over its two operands.
 macro_rules! operator {
@@ -18,7 +18,7 @@ macro_rules! operator {
 }
 
 /// Calls intrinsics from a method of an instruction set's token or of one of its vectors.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! proven {
     ($call:expr) => {{
         // SAFETY: the method's receiver descends from its instruction set's `detect`, so the CPU
@@ -31,6 +31,8 @@ macro_rules! proven {
 pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx512;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod neon;
 pub(crate) mod scalar;
 
 /// Lanes in a vector, on every instruction set.
@@ -52,6 +54,10 @@ pub trait Simd: Copy + Sealed {
     const REGISTERS: usize;
     /// Whether [`Ints::add_dot`] passes through 16-bit sums.
     const NARROW_SUMS: bool;
+    /// Whether dot products take their codes as signed bytes. Those below 128 mean the same everywhere.
+    const SIGNED_CODES: bool = false;
+    /// Whether [`add_pair_dots`](Self::add_pair_dots) is the fast way to multiply several rows.
+    const PAIRS_ROWS: bool = false;
 
     /// Runs `kernel` in a function compiled for this instruction set.
     fn enable<R>(self, kernel: impl FnOnce(Self) -> R) -> R;
@@ -69,6 +75,51 @@ pub trait Simd: Copy + Sealed {
     fn load_bf16(self, bytes: &[u8; 2 * LANES]) -> Self::F32;
     /// Widens signed bytes.
     fn load_i8(self, bytes: &[u8; LANES]) -> Self::F32;
+
+    /// [`Ints::add_dot`], with `quads[quad]` in every lane.
+    #[inline(always)]
+    fn add_quad_dots(
+        self,
+        sums: Self::I32,
+        codes: Self::I32,
+        quads: &[i32; 8],
+        quad: usize,
+    ) -> Self::I32 {
+        sums.add_dot(codes, self.splat_int(quads[quad]))
+    }
+    /// A *pair vector*: the first or second `half` of the lanes of two rows, in an order that suits
+    /// [`add_pair_dots`](Self::add_pair_dots).
+    #[inline(always)]
+    fn join_rows(self, rows: [Self::I32; 2], half: usize) -> Self::I32 {
+        let halves =
+            rows.map(|row| bytemuck::cast::<_, [[u8; 2 * LANES]; 2]>(row.to_array())[half]);
+        self.load_bytes(&bytemuck::cast(halves))
+    }
+    /// One row, from the pair vectors of both halves.
+    #[inline(always)]
+    fn part_rows(self, halves: [Self::I32; 2], row: usize) -> Self::I32 {
+        self.join_rows(halves, row)
+    }
+    /// The pair vector of two rows that each have one value in every lane.
+    #[inline(always)]
+    fn splat_pair(self, [first, second]: [i32; 2]) -> Self::I32 {
+        self.join_rows([self.splat_int(first), self.splat_int(second)], 0)
+    }
+    /// Adds to a pair vector the dot products of one `half` of two vectors of codes, with the first two
+    /// `quads` for one row and the last two for the other. Its sums are never narrow.
+    #[inline(always)]
+    fn add_pair_dots(
+        self,
+        sums: Self::I32,
+        codes: [Self::I32; 2],
+        half: usize,
+        quads: &[i32; 4],
+    ) -> Self::I32 {
+        let dot = |quad: usize| {
+            self.splat_int(0).add_dot(codes[quad % 2], self.splat_int(quads[quad])).widen()
+        };
+        sums + self.join_rows([dot(0) + dot(1), dot(2) + dot(3)], half)
+    }
 }
 
 /// Sixteen `f32` lanes.
@@ -107,6 +158,7 @@ pub trait Ints:
     + Add<Output = Self>
     + BitAnd<Output = Self>
     + BitOr<Output = Self>
+    + BitXor<Output = Self>
     + Shl<u32, Output = Self>
     + Shr<u32, Output = Self>
 {
@@ -125,12 +177,14 @@ pub trait Ints:
     fn sum(self) -> i32;
     /// Replaces each byte by its entry in `table`. Bytes from 16 up give unspecified results.
     fn look_up(self, table: &[u8; 16]) -> Self;
-    /// Adds to each lane the dot product of its four *unsigned* bytes in `unsigned` and its four
-    /// *signed* bytes in `signed`.
+    /// Replaces each byte by `bits` of its bits, fewer than 8, from bit `shift` up.
+    fn byte_field(self, shift: u32, bits: u32) -> Self;
+    /// Adds to each lane the dot product of its four bytes in `codes`, which are *unsigned* unless
+    /// [`Simd::SIGNED_CODES`], and its four *signed* bytes in `signed`.
     ///
     /// With [`Simd::NARROW_SUMS`], a lane is two 16-bit sums, one for bytes 0 and 1 and one for bytes
     /// 2 and 3. They are exact if they cannot overflow, and [`widen`](Self::widen) joins them.
-    fn add_dot(self, unsigned: Self, signed: Self) -> Self;
+    fn add_dot(self, codes: Self, signed: Self) -> Self;
     /// Turns the result of [`add_dot`](Self::add_dot) into one 32-bit sum per lane.
     fn widen(self) -> Self;
 }
@@ -152,7 +206,8 @@ pub fn exp<S: Simd>(s: S, x: S::F32) -> S::F32 {
     series * ((power + s.splat_int(127)) << 23).as_floats()
 }
 
-/// Hints that the cache line `offset` bytes past `from` will be read soon. It need not exist.
+/// Hints that the cache line `offset` bytes past `from` will be read soon. It need not exist. Only
+/// x86-64 takes the hint: its gain has not been measured elsewhere.
 #[inline(always)]
 pub fn prefetch<T>(from: &T, offset: usize) {
     let address = std::ptr::from_ref(from).cast::<i8>().wrapping_add(offset);

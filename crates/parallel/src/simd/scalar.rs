@@ -63,6 +63,7 @@ operator!(F32, Div, div, |a, b: F32| F32(from_fn(|i| a.0[i] / b.0[i])));
 operator!(I32, Add, add, |a, b: I32| I32(from_fn(|i| a.0[i].wrapping_add(b.0[i]))));
 operator!(I32, BitAnd, bitand, |a, b: I32| I32(from_fn(|i| a.0[i] & b.0[i])));
 operator!(I32, BitOr, bitor, |a, b: I32| I32(from_fn(|i| a.0[i] | b.0[i])));
+operator!(I32, BitXor, bitxor, |a, b: I32| I32(from_fn(|i| a.0[i] ^ b.0[i])));
 operator!(I32, Shl, shl, |a, bits: u32| I32(a.0.map(|lane| lane << bits)));
 operator!(I32, Shr, shr, |a, bits: u32| I32(a.0.map(|lane| (lane as u32 >> bits) as i32)));
 
@@ -152,6 +153,10 @@ impl Ints for I32 {
     fn look_up(self, table: &[u8; 16]) -> I32 {
         let bytes: [u8; 4 * LANES] = bytemuck::cast(self.0);
         I32(bytemuck::cast(bytes.map(|byte| table[usize::from(byte & 15)])))
+    }
+    #[inline]
+    fn byte_field(self, shift: u32, bits: u32) -> I32 {
+        self >> shift & I32(bytemuck::cast([(1u8 << bits) - 1; 4 * LANES]))
     }
     fn add_dot(mut self, unsigned: I32, signed: I32) -> I32 {
         for (lane, sum) in self.0.iter_mut().enumerate() {

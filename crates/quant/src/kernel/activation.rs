@@ -4,10 +4,13 @@
 //! coarsens all 256, which raises SmolLM2-1.7B's perplexity by 7%.
 
 use blockdraft_parallel::{Floats, Ints, LANES, Simd};
+use bytemuck::{Pod, Zeroable};
 
+use super::codes::sign_flip;
 use super::scales::Rule;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
 pub(crate) struct Activation {
     /// Four consecutive values each.
     pub(crate) quads: [i32; 8],
@@ -27,6 +30,11 @@ impl Activation {
     /// of 6 or 8 bits fit such sums only if they are centred: those may wrap on the way, but end in range.
     pub(crate) const fn has_narrow_offsets<S: Simd>(bits: usize) -> bool {
         S::NARROW_SUMS && (bits == 6 || bits == 8)
+    }
+
+    /// Whether dot products start from the offsets. Codes that are multiplied as signed have no centre.
+    pub(crate) const fn starts_dots<S: Simd>(rule: Rule, bits: usize) -> bool {
+        matches!(rule, Rule::Centred | Rule::CentredHalves) && sign_flip::<S>(bits) == 0
     }
 
     /// Whether inputs usually get a coarser scale, to [make room](room_for_bytes) for codes of `bits` bits.

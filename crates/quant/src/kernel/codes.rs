@@ -1,4 +1,4 @@
-//! How stored codes become the unsigned bytes that a dot product takes.
+//! How stored codes become the bytes that a dot product takes.
 
 use std::marker::PhantomData;
 
@@ -8,6 +8,15 @@ use crate::block::Block;
 use crate::levels::{DOUBLED_E2M1, ODD, UNEVEN};
 
 pub(crate) type Vector = [u8; 4 * LANES];
+
+/// Whole bytes are stored as this architecture's fast dot products take them.
+const STORED_FLIP: u8 = if cfg!(target_arch = "aarch64") { 0x80 } else { 0 };
+
+/// What unpacked codes of `bits` bits differ by, in an exclusive or, from unsigned ones. Only those of
+/// 8 bits do not fit a signed byte, and flipping their top bit takes their centre off.
+pub(crate) const fn sign_flip<S: Simd>(bits: usize) -> u8 {
+    if S::SIGNED_CODES && bits == 8 { 0x80 } else { 0 }
+}
 
 /// A way to store a *slice*: 32 codes of each of a panel's rows.
 pub(crate) trait Codes {
@@ -39,6 +48,7 @@ pub(crate) struct Planes<const BITS: usize, L = Plain>(PhantomData<L>);
 impl<const BITS: usize, L> Planes<BITS, L> {
     const LOW_BITS: usize = 1 << BITS.ilog2();
     const HIGH_BITS: usize = BITS - Self::LOW_BITS;
+    const FLIP: u8 = if BITS == 8 { STORED_FLIP } else { 0 };
 
     /// The vector that holds a quad's low bits, and their place in each byte.
     #[inline(always)]
@@ -64,7 +74,7 @@ impl<const BITS: usize, L: Levels> Codes for Planes<BITS, L> {
     fn pack(block: &Block, slice: usize, lane: usize, bytes: &mut [u8]) {
         let mut words = [0; BITS];
         for (quad, &codes) in block.codes[32 * slice..][..32].as_chunks().0.iter().enumerate() {
-            let codes = u32::from_le_bytes(codes);
+            let codes = u32::from_le_bytes(codes.map(|code| code ^ Self::FLIP));
             let (word, shift) = Self::low_place(quad);
             words[word] |= (codes & low_bits(Self::LOW_BITS)) << shift;
             if Self::HIGH_BITS > 0 {
@@ -81,11 +91,11 @@ impl<const BITS: usize, L: Levels> Codes for Planes<BITS, L> {
     fn quad<S: Simd>(s: S, bytes: &[u8], quad: usize) -> S::I32 {
         let slice: &[Vector] = bytes[..Self::BYTES].as_chunks().0;
         if BITS == 8 {
-            return s.load_bytes(&slice[quad]);
+            let flips = i32::from_le_bytes([Self::FLIP ^ sign_flip::<S>(BITS); 4]);
+            return s.load_bytes(&slice[quad]) ^ s.splat_int(flips);
         }
         let (vector, shift) = Self::low_place(quad);
-        let mut codes =
-            s.load_bytes(&slice[vector]) >> shift & s.splat_int(low_bits(Self::LOW_BITS) as i32);
+        let mut codes = s.load_bytes(&slice[vector]).byte_field(shift, Self::LOW_BITS as u32);
         if Self::HIGH_BITS > 0 {
             let ((vector, shift), low) = (Self::high_place(quad), Self::LOW_BITS as u32);
             let high = s.load_bytes(&slice[vector]);
@@ -93,7 +103,9 @@ impl<const BITS: usize, L: Levels> Codes for Planes<BITS, L> {
             codes = codes | high & s.splat_int((low_bits(Self::HIGH_BITS) << low) as i32);
         }
         match &L::TABLE {
-            Some(table) => codes.look_up(&table.codes),
+            Some(table) => {
+                codes.look_up(&table.codes.map(|code| code ^ sign_flip::<S>(table.bits)))
+            }
             None => codes,
         }
     }

@@ -9,7 +9,8 @@ use std::marker::PhantomData;
 use blockdraft_parallel::{Floats, Ints, LANES, Simd};
 
 use super::ahead::Ahead;
-use super::codes::Codes;
+use super::codes::{Codes, sign_flip};
+use super::pairs;
 use super::scales::{Rule, Scales};
 use super::slice::{self, Factors, Stored, Weights};
 use super::{Activation, Input, Kernel};
@@ -39,7 +40,7 @@ impl<Sc: Scales, C: Codes> Integer<Sc, C> {
         (bytemuck::from_bytes(scales), slices)
     }
 
-    /// The slice of a block with this index.
+    /// A [slice](Self::slice), after prefetching what lies `ahead`.
     #[inline(always)]
     fn read_slice<'a, S: Simd>(
         s: S,
@@ -47,8 +48,14 @@ impl<Sc: Scales, C: Codes> Integer<Sc, C> {
         index: usize,
         ahead: &mut Ahead<'_>,
     ) -> Stored<'a, S, C> {
-        let (scales, slices) = Self::split(block);
         ahead.fetch(Self::BLOCK_BYTES / Sc::SLICES);
+        Self::slice(s, block, index)
+    }
+
+    /// The slice of a block with this index.
+    #[inline(always)]
+    fn slice<S: Simd>(s: S, block: &[u8], index: usize) -> Stored<'_, S, C> {
+        let (scales, slices) = Self::split(block);
         let factors = Factors { scales: scales.get(s, index), mins: scales.mins(s, index) };
         Stored { bytes: &slices[index * C::BYTES..][..C::BYTES], factors, codes: PhantomData }
     }
@@ -86,6 +93,42 @@ impl<Sc: Scales, C: Codes> Integer<Sc, C> {
         }
         *sums = held;
     }
+
+    /// A whole panel by rows that are in [pairs].
+    #[inline(always)]
+    fn multiply_paired<S: Simd>(s: S, panel: &[u8], input: Input<'_>, sums: &mut [[f32; LANES]]) {
+        let mut inputs = input.quantized.chunks_exact(sums.len());
+        let (paired_sums, odd_sum) = sums.as_chunks_mut();
+        pairs::join_sums(s, paired_sums);
+        for block in panel.chunks_exact(Self::BLOCK_BYTES) {
+            for (index, rows) in (0..Sc::SLICES).zip(&mut inputs) {
+                let (paired, odd) = rows.as_chunks::<2>();
+                let paired = bytemuck::cast_slice(paired);
+                // Each use reads the slice afresh, so that only its own part is ever held.
+                pairs::add::<S, Sc, C, 0>(
+                    s,
+                    &Self::slice(s, block, index).unpack(s),
+                    paired,
+                    paired_sums,
+                );
+                pairs::add::<S, Sc, C, 1>(
+                    s,
+                    &Self::slice(s, block, index).unpack(s),
+                    paired,
+                    paired_sums,
+                );
+                if let ([x], [sum]) = (odd, &mut *odd_sum) {
+                    slice::add::<S, Sc, C, 1>(
+                        s,
+                        &Self::slice(s, block, index).unpack(s),
+                        [x],
+                        [sum],
+                    );
+                }
+            }
+        }
+        pairs::part_sums(s, paired_sums);
+    }
 }
 
 impl<Sc: Scales, C: Codes> Kernel for Integer<Sc, C> {
@@ -117,6 +160,7 @@ impl<Sc: Scales, C: Codes> Kernel for Integer<Sc, C> {
                 let mins = scales.mins(s, index).map(|mins| mins.to_array()[lane]);
                 for (quad, codes) in C::unpack(s, slice).into_iter().enumerate() {
                     for (i, code) in codes.to_array()[lane].to_le_bytes().into_iter().enumerate() {
+                        let code = code ^ sign_flip::<S>(C::UNPACKED_BITS);
                         values[4 * quad + i] = match Sc::RULE {
                             Rule::Affine => a * f32::from(code) + b,
                             Rule::AffineHalves => {
@@ -160,6 +204,12 @@ impl<Sc: Scales, C: Codes> Kernel for Integer<Sc, C> {
 
     #[inline(always)]
     fn multiply<S: Simd>(s: S, panel: &[u8], input: Input<'_>, sums: &mut [[f32; LANES]]) {
+        if S::PAIRS_ROWS {
+            return match sums.len() {
+                1 if C::IS_CHEAP => Self::multiply_few::<S, 1>(s, panel, input, sums),
+                _ => Self::multiply_paired(s, panel, input, sums),
+            };
+        }
         if const { Self::is_tiled::<S>() } {
             match sums.len() {
                 1 => return Self::multiply_few::<S, 1>(s, panel, input, sums),

@@ -8,6 +8,7 @@ pub(crate) mod ahead;
 pub(crate) mod codes;
 pub(crate) mod float;
 pub(crate) mod integer;
+pub(crate) mod pairs;
 pub(crate) mod points;
 pub(crate) mod scales;
 mod slice;
@@ -22,7 +23,8 @@ use activation::Activation;
 pub(crate) struct Input<'a> {
     /// `[rows][cols]`.
     pub(crate) floats: &'a [f32],
-    /// `[cols / 32][rows]`, from the kernel's `quantize`; unused by float formats.
+    /// `[cols / 32][rows]`, from the kernel's `quantize`, and [in pairs](pairs::pair_up) where the
+    /// instruction set takes those. Float formats have none.
     pub(crate) quantized: &'a [Activation],
     /// Whether memory is the limit, on a CPU that [`ahead::prefers_streams`].
     pub(crate) in_streams: bool,

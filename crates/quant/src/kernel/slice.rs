@@ -8,7 +8,7 @@ use super::Activation;
 use super::codes::Codes;
 use super::scales::{Rule, Scales};
 
-/// A loop that the compiler would leave rolled once its body holds four rows.
+/// A loop whose body is so long that the compiler would leave it rolled.
 macro_rules! unrolled {
     ($name:ident in [$($value:literal),+] $body:block) => {
         $({
@@ -17,6 +17,7 @@ macro_rules! unrolled {
         })+
     };
 }
+pub(super) use unrolled;
 
 /// What turns a slice's codes into weights, by their [`Rule`].
 #[derive(Clone, Copy)]
@@ -41,8 +42,8 @@ pub(super) struct Stored<'a, S: Simd, C> {
 /// A slice that has been unpacked once for many rows.
 #[derive(Clone, Copy)]
 pub(super) struct Unpacked<S: Simd> {
-    quads: [S::I32; 8],
-    factors: Factors<S>,
+    pub(super) quads: [S::I32; 8],
+    pub(super) factors: Factors<S>,
 }
 
 impl<S: Simd, C: Codes> Stored<'_, S, C> {
@@ -88,8 +89,7 @@ impl<S: Simd> Weights<S, 2> for [Unpacked<S>; 2] {
     }
 }
 
-/// Adds the products of `R` rows and their slices to their sums. Except under `Rule::AffineHalves`, each
-/// rounding is also that of `add_quantized` in cuda/matmul.cu.
+/// Adds the products of `R` rows and their slices to their sums.
 #[inline(always)]
 pub(super) fn add<S: Simd, Sc: Scales, C: Codes, const R: usize>(
     s: S,
@@ -97,13 +97,12 @@ pub(super) fn add<S: Simd, Sc: Scales, C: Codes, const R: usize>(
     x: [&Activation; R],
     sums: [&mut [f32; LANES]; R],
 ) {
-    let is_centred = const {
+    const {
         let is_centred = matches!(Sc::RULE, Rule::Centred | Rule::CentredHalves);
         assert!(is_centred || C::UNPACKED_BITS <= 5, "longer codes must be centred");
-        is_centred
-    };
+    }
     let (mut first, mut second) = ([s.splat_int(0); R], [s.splat_int(0); R]);
-    if is_centred {
+    if const { Activation::starts_dots::<S>(Sc::RULE, C::UNPACKED_BITS) } {
         for row in 0..R {
             first[row] = s.splat_int(x[row].offsets[0]);
             second[row] = s.splat_int(x[row].offsets[1]);
@@ -143,29 +142,36 @@ pub(super) fn add<S: Simd, Sc: Scales, C: Codes, const R: usize>(
         }
     }
     for row in 0..R {
-        let Factors { scales: [a, b], mins } = *w.factors(row);
-        let (scale, sum, first) =
-            (s.splat(x[row].scale), s.load(sums[row]), first[row].to_floats());
-        *sums[row] = match Sc::RULE {
-            Rule::Centred => (first * a).mul_add(scale, sum),
-            Rule::Affine => s
-                .splat_int(x[row].offsets[0])
-                .as_floats()
-                .mul_add(b, (first * a).mul_add(scale, sum)),
-            Rule::CentredHalves => {
-                second[row].to_floats().mul_add(b, first * a).mul_add(scale, sum)
-            }
-            Rule::AffineHalves => {
-                let sum = s.splat_int(x[row].offsets[0]).as_floats().mul_add(mins[0], sum);
-                let sum = s.splat_int(x[row].offsets[1]).as_floats().mul_add(mins[1], sum);
-                second[row].to_floats().mul_add(b, first * a).mul_add(scale, sum)
-            }
-        }
-        .to_array();
+        let offsets = [s.splat_int(x[row].offsets[0]), s.splat_int(x[row].offsets[1])];
+        let (dots, inputs) = ([first[row], second[row]], (s.splat(x[row].scale), offsets));
+        *sums[row] = scaled(Sc::RULE, dots, w.factors(row), inputs, s.load(sums[row])).to_array();
     }
 }
 
-/// The same for centred codes of 8 bits and inputs that have made no room for them. Each code goes as two
+/// Adds a slice's dot products to `sum`, given its inputs' scale and offsets. Except under
+/// `Rule::AffineHalves`, each rounding is also that of `add_quantized` in cuda/matmul.cu.
+#[inline(always)]
+pub(super) fn scaled<S: Simd>(
+    rule: Rule,
+    [first, second]: [S::I32; 2],
+    &Factors { scales: [a, b], mins }: &Factors<S>,
+    (scale, offsets): (S::F32, [S::I32; 2]),
+    sum: S::F32,
+) -> S::F32 {
+    let first = first.to_floats() * a;
+    match rule {
+        Rule::Centred => first.mul_add(scale, sum),
+        Rule::Affine => offsets[0].as_floats().mul_add(b, first.mul_add(scale, sum)),
+        Rule::CentredHalves => second.to_floats().mul_add(b, first).mul_add(scale, sum),
+        Rule::AffineHalves => {
+            let sum = offsets[0].as_floats().mul_add(mins[0], sum);
+            let sum = offsets[1].as_floats().mul_add(mins[1], sum);
+            second.to_floats().mul_add(b, first).mul_add(scale, sum)
+        }
+    }
+}
+
+/// As [`add`], for centred codes of 8 bits and inputs that have made no room for them. Each code goes as two
 /// nibbles, whose 16-bit sums cannot overflow.
 #[inline(always)]
 pub(super) fn add_by_nibbles<S: Simd>(
@@ -203,7 +209,7 @@ fn dot<S: Simd, const R: usize, const N: usize>(
         if const { STEP < N } {
             let quads = w.quads(s, first + STEP);
             for row in 0..R {
-                sums[row] = sums[row].add_dot(quads[row], s.splat_int(x[row].quads[first + STEP]));
+                sums[row] = s.add_quad_dots(sums[row], quads[row], &x[row].quads, first + STEP);
             }
         }
     });

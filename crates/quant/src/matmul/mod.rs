@@ -14,6 +14,7 @@ pub use self::stacked::Stacked;
 use crate::Packed;
 use crate::kernel::activation::Activation;
 use crate::kernel::ahead::prefers_streams;
+use crate::kernel::pairs::pair_up;
 use crate::kernel::{Input, Kernel, with_kernel};
 
 /// Groups of 32 inputs that are worth a task of their own to quantize.
@@ -64,7 +65,7 @@ impl Matmul {
     }
 
     fn rounding(&self) -> Rounding {
-        Rounding { isa: self.isa, is_portable: self.is_portable }
+        Rounding { isa: self.isa, is_portable: self.is_portable, is_final: true }
     }
 
     /// Sets each output to its matrix times `x`. Neighbours of one format share the rounding of
@@ -215,11 +216,21 @@ fn is_streamed(rows: usize) -> bool {
 struct Rounding {
     isa: Isa,
     is_portable: bool,
+    /// Whether the rows are multiplied as they stand, and not gathered first.
+    is_final: bool,
+}
+
+/// Puts each slice's `rows` inputs in pairs, if the instruction set takes those.
+#[inline(always)]
+fn arrange<S: Simd>(_: S, quantized: &mut [Activation], rows: usize) {
+    if S::PAIRS_ROWS {
+        quantized.chunks_mut(rows).for_each(pair_up);
+    }
 }
 
 /// Puts `x` in the form that the kernel of `matrix` reads.
 fn prepare<'a>(
-    Rounding { isa, is_portable }: Rounding,
+    Rounding { isa, is_portable, is_final }: Rounding,
     pool: &ThreadPool,
     matrix: &Packed,
     x: &'a [f32],
@@ -246,6 +257,9 @@ fn prepare<'a>(
                 {
                     out[group * rows + row] = K::quantize(s, values, by_nibbles);
                 }
+            }
+            if is_final {
+                arrange(s, out, rows);
             }
         }));
     });

@@ -3,9 +3,11 @@
 
 use std::ops::Range;
 
-use blockdraft_parallel::{Disjoint, LANES, ThreadPool, vectorize};
+use blockdraft_parallel::{Disjoint, Isa, LANES, ThreadPool, vectorize};
 
-use super::{Matmul, Output, apply_gate, is_streamed, multiply_panels, prepare, with_sums};
+use super::{
+    Matmul, Output, Rounding, apply_gate, arrange, is_streamed, multiply_panels, prepare, with_sums,
+};
 use crate::kernel::Input;
 use crate::kernel::activation::Activation;
 use crate::paged::Held;
@@ -71,7 +73,13 @@ pub(super) struct Gathered {
 }
 
 impl Gathered {
-    fn fill(&mut self, pool: &ThreadPool, routes: &Routes, matrix: &Packed, x: Input<'_>) {
+    fn fill(
+        &mut self,
+        (isa, pool): (Isa, &ThreadPool),
+        routes: &Routes,
+        matrix: &Packed,
+        x: Input<'_>,
+    ) {
         (self.columns, self.is_float) = (matrix.shape().1, matrix.format().is_float());
         self.by_nibbles = x.by_nibbles;
         let (columns, all_rows) = (self.columns, x.floats.len() / self.columns);
@@ -95,6 +103,7 @@ impl Gathered {
                     .zip(&routes.rows[start..end])
                     .for_each(|(out, &row)| *out = all[row]);
             }
+            vectorize!(isa, |s| arrange(s, out, end - start));
         };
         match 32 * len {
             ..GATHERED_BY_ONE_THREAD => (0..routes.batches.len()).for_each(gather),
@@ -147,7 +156,8 @@ impl Matmul {
         (gate, stack): (Option<Stacked<'_>>, Stacked<'_>),
         y: &mut [f32],
     ) -> Result<(), SourceError> {
-        let (rounding, outputs) = (self.rounding(), stack.outputs());
+        let (rounding, outputs) =
+            (Rounding { is_final: false, ..self.rounding() }, stack.outputs());
         assert_eq!(y.len(), routes.rows.len() * outputs, "a row for each product");
         assert!(x.len().is_multiple_of(stack.packed.shape().1), "whole rows");
         assert!(gate.is_none_or(|gate| gate.packed.shape() == stack.packed.shape()), "gate and up");
@@ -157,7 +167,7 @@ impl Matmul {
         let unlike = gate.filter(|gate| gate.packed.format() != stack.packed.format());
         for (gathered, own) in self.gathered.iter_mut().zip([stack].into_iter().chain(unlike)) {
             let x = prepare(rounding, pool, own.packed, x, &mut self.quantized[0]);
-            gathered.fill(pool, routes, own.packed, x);
+            gathered.fill((self.isa, pool), routes, own.packed, x);
         }
         let inputs = [&self.gathered[0], &self.gathered[usize::from(unlike.is_some())]];
 

@@ -3,12 +3,12 @@
 use anyhow::Result;
 use blockdraft_hub::{DraftChoice, Files};
 use blockdraft_runtime::{DrafterId, Engine, EngineBuilder, Shape, has_mtp};
+use blockdraft_system::quoted;
 
 use super::Args;
 use super::peer::Peer;
 use crate::drafters::choice;
 use crate::hub::hub;
-use crate::output::quoted;
 use crate::request_args::Width;
 
 pub(super) const PLAIN: &str = "plain";

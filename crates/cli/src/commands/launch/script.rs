@@ -1,9 +1,9 @@
 //! An agent's settings, as commands for a POSIX shell.
 
 use anyhow::{Context, Result};
+use blockdraft_system::quoted;
 
 use super::settings::{File, Settings};
-use crate::output::quoted;
 
 /// The commands run in a subshell, so the shell that they are pasted into keeps its variables. They
 /// have no comments, which an interactive zsh would run.
