@@ -208,6 +208,21 @@ fn a_saved_chat_with_an_image_goes_on_as_it_would_have() {
 }
 
 #[test]
+fn an_image_outlasts_a_message_that_fails() {
+    let mut terminal =
+        Terminal::open(blockdraft("chat --model glimmer --max-tokens 2 --context 600"));
+    for (next, images) in [("", 1), ("/image -", 0)] {
+        terminal.enter("/image glimmer/image.png");
+        assert!(terminal.enter(&"x ".repeat(700)).contains("Its images go with the next"));
+        terminal.enter(next);
+        terminal.enter("And this?");
+        let saved = terminal.saved();
+        assert_eq!(saved["messages"][0]["images"].as_array().map_or(0, Vec::len), images);
+        terminal.enter("/clear");
+    }
+}
+
+#[test]
 fn a_mistake_ends_nothing_and_loses_nothing() {
     let mut terminal = Terminal::open(blockdraft(&format!("{SHORT} --context 100")));
     terminal.enter("one");

@@ -11,7 +11,7 @@ pub(super) const NAMES: [&str; 7] =
 pub(super) const HELP: &str = "\
 /clear         start again, with the same system message
 /system TEXT   set the system message; alone it shows it, and /system - removes it
-/image FILE    send an image with the next message
+/image FILE    send an image with the next message; /image - takes it back
 /save FILE     save the conversation; /save! replaces a file that is there
 /load FILE     go on with a saved one
 /exit          leave, as Ctrl-D does
@@ -28,6 +28,7 @@ pub(super) enum Command<'a> {
     Clear,
     System(&'a str),
     Image(PathBuf),
+    NoImages,
     /// With whether it may replace any file.
     Save(PathBuf, bool),
     Load(PathBuf),
@@ -49,6 +50,7 @@ impl Command<'_> {
             ("/clear", "") => Command::Clear,
             ("/exit" | "/quit" | "/bye", "") => Command::Exit,
             ("/system", text) => Command::System(text),
+            ("/image", "-") => Command::NoImages,
             ("/image", _) => Command::Image(path()?),
             ("/save" | "/save!", _) => Command::Save(path()?, word == "/save!"),
             ("/load", _) => Command::Load(path()?),

@@ -107,6 +107,7 @@ impl Session {
                 self.attached.push(picture);
                 note("The image goes with the next message.");
             }
+            Command::NoImages => self.attached.clear(),
             Command::Save(path, replaces) => {
                 let is_own = self.file.is_some() && path.canonicalize().ok() == self.file;
                 let is_taken = path.metadata().is_ok_and(|own| own.len() > 0);
@@ -148,7 +149,10 @@ impl Session {
             Ok(Some(reply)) => self.talk.messages.push(reply),
             // It is as if it had not been sent, and the arrow keys bring it back.
             unanswered => {
-                self.talk.messages.pop();
+                self.attached = self.talk.messages.pop().expect("it was just added").pictures;
+                if !self.attached.is_empty() {
+                    note("Its images go with the next message; /image - takes them back.");
+                }
                 unanswered?;
             }
         }
