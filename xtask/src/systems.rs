@@ -22,7 +22,9 @@ pub(crate) fn run(sh: &Shell) -> Result<()> {
     let arm = arm.display().to_string();
     let [dots, matrices] = ARM_CPUS.map(|cpu| [&qemu(cpu)[..], &[&arm]].concat());
     let programs = json!({"neon": dots, "neon-i8mm": matrices, "windows": ["wine", windows]});
-    let tests = cmd!(sh, "cargo test --workspace --all-features --test other_systems");
+    let own = ["--workspace", "--all-features", "--test", "other_systems"];
+    cmd!(sh, "cargo clippy {own...} -- -D warnings").run()?;
+    let tests = cmd!(sh, "cargo test {own...}");
     Ok(with_wine(sh, tests)?.env("BLOCKDRAFT_PROGRAMS", programs.to_string()).run()?)
 }
 

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 const ARM: [&str; 2] = ["neon", "neon-i8mm"];
 const WINDOWS: &str = "windows";
+const TOWER: &str = "qwen35vision";
 
 /// As [`blockdraft`], on one of those.
 fn on(system: &str, line: &str) -> Command {
@@ -22,29 +23,31 @@ fn on(system: &str, line: &str) -> Command {
     common::started_by(&words, line)
 }
 
-fn prompt_of(golden: &Tensors) -> String {
-    Vec::from_iter(golden.ids("input_ids").iter().map(u32::to_string)).join(",")
-}
-
+/// The usual tests hold this machine to each fixture's golden values.
 #[test]
-fn every_fixture_gives_its_golden_tokens() {
-    let folders = fixture("")
-        .read_dir()
-        .unwrap()
-        .map(|entry| entry.unwrap().file_name().into_string().unwrap());
-    let models = Vec::from_iter(folders.filter(|name| fixture(name).join("config.json").exists()));
-    assert!(models.len() > 10);
-    for model in models {
-        let golden = Tensors::golden(&model);
-        let (prompt, tokens) = (prompt_of(&golden), golden.ids("greedy_ids"));
-        let flags = format!(
-            "--quant none --kv f32 --temperature 0 --ignore-eos --max-tokens {}",
-            tokens.len()
+fn every_fixture_gives_the_tokens_of_this_machine() {
+    let prompt_of = |name: &str| {
+        let ids = Tensors::golden(name).ids("input_ids");
+        format!("--prompt-ids {}", Vec::from_iter(ids.iter().map(u32::to_string)).join(","))
+    };
+    let names =
+        fixture("").read_dir().unwrap().map(|own| own.unwrap().file_name().into_string().unwrap());
+    let is_model = |name: &String| name != TOWER && fixture(name).join("config.json").exists();
+    let mut runs = Vec::from_iter(
+        names.filter(is_model).map(|model| format!("-m {model} {}", prompt_of(&model))),
+    );
+    assert!(runs.len() >= 15, "{runs:?}");
+    runs.push("Describe -m glimmer --image glimmer/image.png".to_owned());
+    let images =
+        format!("--mmproj {TOWER}/mmproj.gguf --image {TOWER}/wide.png --image {TOWER}/tall.png");
+    runs.push(format!("-m qwen35/model.gguf {images} {}", prompt_of(TOWER)));
+    for run in runs {
+        let line = format!(
+            "generate {run} --quant none --kv f32 --temperature 0 --ignore-eos --max-tokens 16"
         );
+        let expected = blockdraft(&line).json()["token_ids"].take();
         for system in ARM.into_iter().chain([WINDOWS]) {
-            let reply =
-                on(system, &format!("generate -m {model} --prompt-ids {prompt} {flags}")).json();
-            assert_eq!(reply["token_ids"], json!(tokens), "{model} on {system}");
+            assert_eq!(on(system, &line).json()["token_ids"], expected, "{run} on {system}");
         }
     }
 }
