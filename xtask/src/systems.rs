@@ -7,7 +7,8 @@ use xshell::{Shell, cmd};
 use crate::cross::{ARM_CPUS, ARM_LINUX, MACOS, WINDOWS, qemu, with_wine};
 use crate::{beside, root};
 
-const ON_ARM: &str = "-pblockdraft-system -pblockdraft-parallel -pblockdraft-quant -pblockdraft-cpu --lib --test parallel --test conformance";
+const ON_ARM: &str = "-pblockdraft-system -pblockdraft-parallel -pblockdraft-quant -pblockdraft-cpu \
+    --lib --test parallel --test same_bits --test conformance";
 /// Naming the program too keeps its dependencies' features, so that they are built once.
 const ON_WINDOWS: &str = "-pblockdraft-system -pblockdraft-hub -pblockdraft-cli --no-fail-fast --lib --test downloads --test ids";
 
